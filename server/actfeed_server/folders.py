@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 from actfeed_proto.errors import AccessDeniedError
-from actfeed_storage.files import MAX_METADATA_BYTES, File, LocalFiles
+from actfeed_storage.files import MAX_METADATA_BYTES, File
+from actfeed_storage.local_files import LocalFiles
 from actfeed_storage.manifest import METADATA, parse_manifest
 from actfeed_storage.native import NativeStore
 from actfeed_storage.opening import ReadOptions

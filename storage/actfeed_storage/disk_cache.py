@@ -19,7 +19,8 @@ import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError, StorageError
 from actfeed_storage.dtypes import Bytes
-from actfeed_storage.files import Descriptor, File, FileReplacedError, Files, Stat, copy_into
+from actfeed_storage.files import File, FileReplacedError, Files, Stat, copy_into
+from actfeed_storage.local_files import Descriptor
 
 FILE_NAME = "actfeed-pages-v1"
 

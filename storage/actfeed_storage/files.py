@@ -1,14 +1,9 @@
 """Byte-range reads from the files of a store."""
 
-import errno
-import itertools
-import os
-import resource
 import threading
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
-from pathlib import Path
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +16,6 @@ SECTOR = 512
 """Reads whose offset, lengths and addresses are multiples of this can bypass the page cache."""
 
 MAX_METADATA_BYTES = 64 << 20
-
-_PROBE_EVERY = 64
 
 _MOST_KEPT = 4096
 
@@ -71,6 +64,10 @@ class File(ABC):
         return data[: self.read_version(stat, 0, [data])]
 
 
+Read = tuple[File, int, Sequence[Bytes]]
+"""A file, an offset in it, and the buffers to fill from there."""
+
+
 class Files(ABC):
     """The files under a store's root, by keys such as `resid/c/0/0`."""
 
@@ -81,7 +78,12 @@ class Files(ABC):
     """Reading this much in vain is cheaper than another read."""
     scratch_bytes: int = 0
     """The memory that a read takes besides its buffers."""
-    _kept = _open_remote
+    holds_descriptors = False
+    """Such files are kept apart from others, since fewer of them may be."""
+
+    @property
+    def _kept(self) -> OrderedDict[Hashable, File]:
+        return _open_local if self.holds_descriptors else _open_remote
 
     def name(self, key: str) -> str:
         """The file's path or URL, for messages."""
@@ -99,6 +101,10 @@ class Files(ABC):
                 "file; check that it is what its name says"
             )
         return data.tobytes()
+
+    def read_each(self, reads: Iterable[Read], *, aligned: bool = False) -> Iterator[int]:
+        """`File.read_into` for each. Some may run together, but all have ended when it raises."""
+        return (file.read_into(offset, into, aligned=aligned) for file, offset, into in reads)
 
     @abstractmethod
     def folders(self, key: str) -> list[str]:
@@ -135,119 +141,11 @@ class Files(ABC):
             self._kept.pop((self, key, version), None)
 
 
-class LocalFiles(Files):
-    """A folder on a local or network file system."""
-
-    _kept = _open_local
-
-    def __init__(self, root: Path, *, direct: bool = False) -> None:
-        self.root = root
-        self.location = str(root)
-        self._policy = _DirectPolicy(enabled=direct and hasattr(os, "O_DIRECT"))
-
-    def folders(self, key: str) -> list[str]:
-        try:
-            with os.scandir(self.root / key) as entries:
-                return sorted(entry.name for entry in entries if os.path.isdir(entry))
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-        except OSError as error:
-            raise _read_error(self.name(key), error) from error
-
-    def open_anew(self, key: str) -> File:
-        return _LocalFile(self.name(key), self._policy)
-
-    def _most_kept(self) -> int:
-        """Each takes up to two descriptors, and together at most a quarter of those allowed."""
-        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        return _MOST_KEPT if allowed < 0 else min(_MOST_KEPT, allowed // 8)
-
-
 def close_idle_files() -> None:
     """Close the files kept open for later reads. Those being read close when the read ends."""
     with _open_files_lock:
         _open_local.clear()
         _open_remote.clear()
-
-
-class _DirectPolicy:
-    """Chooses O_DIRECT, at a fifth of the CPU time, unless the page cache holds the store."""
-
-    def __init__(self, *, enabled: bool) -> None:
-        self.enabled = enabled
-        self._reads = itertools.count()
-        self._cached = False
-
-    def use_direct(self, descriptor: int, offset: int) -> bool:
-        if self.enabled and next(self._reads) % _PROBE_EVERY == 0:
-            try:
-                self._cached = os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT) > 0
-            except OSError as error:
-                # A file system that cannot tell, such as NFS or tmpfs, keeps its own cache.
-                self._cached = error.errno != errno.EAGAIN
-        return self.enabled and not self._cached
-
-
-class Descriptor:
-    """Closes with its last reference, so a file evicted in the middle of a read stays open."""
-
-    number = -1
-
-    def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
-        self.number = os.open(path, os.O_NONBLOCK | flags, 0o600)
-
-    def __del__(self) -> None:
-        if self.number >= 0:
-            os.close(self.number)
-
-
-class _LocalFile(File):
-    def __init__(self, path: str, policy: _DirectPolicy) -> None:
-        self._path = path
-        self._policy = policy
-        self._direct: Descriptor | None = None
-        try:
-            self._buffered = Descriptor(path)
-            if hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(self._buffered.number, 0, 0, os.POSIX_FADV_RANDOM)
-        except (FileNotFoundError, NotADirectoryError):
-            raise FileNotFoundError(path) from None
-        except OSError as error:
-            raise _read_error(path, error) from error
-
-    def stat(self) -> Stat:
-        try:
-            found = os.fstat(self._buffered.number)
-        except OSError as error:
-            raise _read_error(self._path, error) from error
-        return Stat(found.st_size, f"{found.st_ino}-{found.st_mtime_ns}-{found.st_ctime_ns}")
-
-    def read_into(self, offset: int, buffers: Sequence[Bytes], *, aligned: bool = False) -> int:
-        try:
-            if aligned and self._policy.use_direct(self._buffered.number, offset):
-                try:
-                    direct = self._direct = self._direct or Descriptor(self._path, os.O_DIRECT)
-                    return _read_fully(direct.number, offset, buffers)
-                except FileNotFoundError:
-                    pass  # Deleted since it was opened; the buffered descriptor still reads it.
-                except OSError as error:
-                    if error.errno != errno.EINVAL:
-                        raise
-                    # Addresses are slow to get, so they are looked at only after a refusal.
-                    if all(buffer.ctypes.data % SECTOR == 0 for buffer in buffers):
-                        self._policy.enabled = False  # No O_DIRECT here, or larger sectors.
-            return _read_fully(self._buffered.number, offset, buffers)
-        except OSError as error:
-            raise _read_error(self._path, error) from error
-
-
-def _read_fully(descriptor: int, offset: int, buffers: Sequence[Bytes]) -> int:
-    total = count = os.preadv(descriptor, buffers, offset)  # type: ignore[arg-type]
-    while count and count < sum(map(len, buffers)):
-        buffers = skip_bytes(list(buffers), count)
-        count = os.preadv(descriptor, buffers, offset + total)  # type: ignore[arg-type]
-        total += count
-    return total
 
 
 def sector_aligned(count: int, size: int) -> Bytes:
@@ -277,7 +175,3 @@ def copy_into(buffers: list[Bytes], data: Bytes) -> list[Bytes]:
         if at == len(data):
             break
     return skip_bytes(buffers, at)
-
-
-def _read_error(path: str, error: OSError) -> StorageError:
-    return StorageError(f"cannot read {path}: {error.strerror}; check the disk and its permissions")

@@ -9,7 +9,8 @@ from typing import Literal
 
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.disk_cache import CachedFiles
-from actfeed_storage.files import MAX_METADATA_BYTES, Files, LocalFiles
+from actfeed_storage.files import MAX_METADATA_BYTES, Files
+from actfeed_storage.local_files import LocalFiles
 from actfeed_storage.manifest import METADATA, parse_manifest
 from actfeed_storage.native import NativeStore
 from actfeed_storage.object_store import ObjectFiles

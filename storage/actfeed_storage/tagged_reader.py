@@ -1,12 +1,12 @@
 """Reads the uncompressed arrays that actfeed wrote, straight into the caller's buffers."""
 
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import google_crc32c
 
 from actfeed_storage.dtypes import Bytes
-from actfeed_storage.files import Files, sector_aligned
+from actfeed_storage.files import Files, Read, sector_aligned
 from actfeed_storage.layout import MAGIC, TRAILER, Layout
 from actfeed_storage.stopwatch import decoding
 from actfeed_storage.store import BadChunkError, ChunkReader
@@ -62,27 +62,37 @@ class TaggedReader(ChunkReader):
     def _fetch(self, chunks: Sequence[int], buffers: Sequence[Bytes], trailers: Bytes) -> int:
         """One read for each run of neighbours. A chunk that is cut short gets a blank trailer."""
         layout, count = self._layout, len(chunks)
-        stride, shard_chunks, aligned = layout.stride, layout.shard_chunks, layout.aligned
-        total = start = first = end = 0  # The open shard holds chunks `first` to `end`.
-        try:
-            while start < count:
+        stride, shard_chunks = layout.stride, layout.shard_chunks
+        starts = [0]
+
+        def reads() -> Iterator[Read]:
+            first = end = 0  # The open shard holds chunks `first` to `end`.
+            while (start := starts[-1]) < count:
                 chunk = chunks[start]
                 if not first <= chunk < end:
                     shard = chunk // shard_chunks
                     first, end = shard * shard_chunks, (shard + 1) * shard_chunks
                     version = shard_version(layout, self.rows, shard)
-                    file = self._files.open(layout.key(shard), version)
+                    try:
+                        file = self._files.open(layout.key(shard), version)
+                    except FileNotFoundError:
+                        raise self._damaged(chunk, "is missing") from None
                 parts, stop = [buffers[start], trailers[start]], start + 1
                 while stop < count and chunks[stop] == chunk + stop - start < end:
                     parts += buffers[stop], trailers[stop]
                     stop += 1
-                got = file.read_into((chunk - first) * stride, parts, aligned=aligned)
+                starts.append(stop)
+                yield file, (chunk - first) * stride, parts
+
+        total = run = 0
+        try:
+            for got in self._files.read_each(reads(), aligned=layout.aligned):
+                start, stop = starts[run], starts[run + 1]
                 if got < (stop - start) * stride:
                     trailers[start + got // stride : stop] = 0
-                total += got
-                start = stop
-        except FileNotFoundError:
-            raise self._damaged(chunks[start], "is missing") from None
+                total, run = total + got, run + 1
+        except FileNotFoundError:  # A remote file is looked for only by its first read.
+            raise self._damaged(chunks[starts[run]], "is missing") from None
         return total
 
     def _check(self, chunk: int, data: Bytes, trailer: Bytes) -> bool:

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from actfeed_proto.errors import CorruptDataError, Error, StorageError
-from actfeed_storage.files import MAX_METADATA_BYTES, Files, LocalFiles
+from actfeed_storage.files import MAX_METADATA_BYTES, Files
 from actfeed_storage.layout import Layout
+from actfeed_storage.local_files import LocalFiles
 from actfeed_storage.manifest import ITEM_ENDS, METADATA
 from actfeed_storage.native import NativeStore
 from actfeed_storage.store import BadChunkError, ChunkReader, Store

@@ -15,7 +15,7 @@ from actfeed.errors import ActfeedWarning, LimitError
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_proto.wire import SERVICE
 from actfeed_server.cache.budget import Budget
-from actfeed_server.fetch import reader
+from actfeed_server.fetch import loader, reader
 from tests.daemons import eventually, metric, serve
 from tests.support import ids_of, rows_for, write_store
 
@@ -96,6 +96,16 @@ def test_a_fraction_of_a_window_gives_the_same_order_and_one_warning(served, exp
         assert ids_of(within_budget(daemon, feed(**options))) == expected(**options)
     assert len(caught) == 1
     assert STORE_BYTES * (k - 0.5) < read(daemon) < 1.02 * (k + 1) * STORE_BYTES
+
+
+@pytest.mark.parametrize("cut_rows", [10, 1000])
+@pytest.mark.parametrize("stride", [1, 5, 7, 40])
+def test_picking_rows_reads_each_of_their_chunks_once(served, monkeypatch, stride, cut_rows):
+    monkeypatch.setattr(loader, "_CUT_ROWS", cut_rows)
+    daemon, feed = served("256MiB")
+    ids = (3 + stride * np.arange(200)).repeat(np.arange(200) % 2 + 1)[::-1].copy()
+    np.testing.assert_array_equal(feed(arrays="x").gather(ids), rows_for(ids, WIDTH))
+    assert read(daemon) == len(np.unique(ids // 16)) * (16 * ROW_BYTES + 512)
 
 
 def test_a_sparse_subset_keeps_only_its_own_rows(served, expected):

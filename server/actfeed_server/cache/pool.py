@@ -12,7 +12,7 @@ from actfeed_storage.dtypes import Bytes, Ids
 from actfeed_storage.store import ArrayInfo
 
 _ENTRY_BYTES = 160  # The bookkeeping for one chunk.
-_HUGE_PAGES_FROM = 32 << 20
+_HUGE_PAGES_FROM = 32 << 20  # A pool fills gradually, and its last huge page may be mostly unused.
 _EMPTY, _LOADING, _READY = range(3)
 
 
@@ -20,12 +20,12 @@ def chunk_cost(info: ArrayInfo) -> int:
     return info.chunk_bytes + _ENTRY_BYTES
 
 
-def map_memory(size: int) -> mmap.mmap:
+def map_memory(size: int, *, huge: bool = True) -> mmap.mmap:
     """Zeroed, page-aligned memory that takes no room until touched, and is freed at once."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0)
     memory = mmap.mmap(-1, max(1, size), flags=flags)
-    if size >= _HUGE_PAGES_FROM:
-        _advise(memory, "MADV_HUGEPAGE")  # Random rows would otherwise each miss the TLB.
+    if huge:  # Or each random row misses the TLB, and a disk gets each read in many pieces.
+        _advise(memory, "MADV_HUGEPAGE")
     return memory
 
 
@@ -41,7 +41,8 @@ class Pool:
         self.capacity = capacity
         self.cost = chunk_cost(info)
         self.loaded = threading.Condition(lock)
-        self._memory = map_memory(capacity * info.chunk_bytes)
+        size = capacity * info.chunk_bytes
+        self._memory = map_memory(size, huge=size >= _HUGE_PAGES_FROM)
         self.chunks: Bytes = np.frombuffer(self._memory, np.uint8).reshape(capacity, -1)
         self.rows: Bytes = self.chunks.reshape(-1, info.row_bytes)
         self.pins = np.zeros(capacity, np.int32)

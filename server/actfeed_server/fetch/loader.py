@@ -12,16 +12,19 @@ import numpy as np
 
 from actfeed_server.cache.budget import Budget
 from actfeed_server.cache.chunks import Pinned, Want
+from actfeed_server.cache.pool import map_memory
 from actfeed_server.outputs import View
 from actfeed_storage.dtypes import Bytes, Ids
-from actfeed_storage.files import sector_aligned
+from actfeed_storage.files import SECTOR
 from actfeed_storage.store import ChunkReader
 
 Task = Callable[[], None]
 
-_TASK_BYTES = 2 << 20
+_FLIGHT_BYTES = 96 << 20  # Being read into the cache, over all workers.
 _TASK_CHUNKS = 256
+_SCRATCH_BYTES = 1 << 20
 _COPY_BYTES = 128 << 10
+_CUT_ROWS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,9 @@ class Crew:
 
     workers: int
     task_bytes: int
+    """Of each task that reads into the cache."""
+    scratch_bytes: int
+    """Of each worker."""
     nbytes: int
 
     @classmethod
@@ -38,9 +44,10 @@ class Crew:
         readers = view.readers.values()
         chunk = max((reader.info.chunk_bytes for reader in readers), default=1)
         decoding = max((reader.scratch_bytes for reader in readers), default=0)
-        workers = max(1, min(view.store.files.concurrency, nbytes // (chunk + decoding)))
-        task_bytes = max(chunk, min(_TASK_BYTES // 2, nbytes // workers - decoding))
-        return cls(workers, task_bytes, workers * (task_bytes + decoding))
+        most = view.store.files.concurrency
+        workers = max(1, min(most, nbytes // (chunk + decoding)))
+        scratch = max(chunk, min(_SCRATCH_BYTES, nbytes // workers - decoding))
+        return cls(workers, _FLIGHT_BYTES // most, scratch, workers * (scratch + decoding))
 
 
 class Load:
@@ -87,9 +94,13 @@ class Loader:
         self._crew = crew
         self._on_read = on_read
         self._executor = ThreadPoolExecutor(crew.workers, "actfeed-read")
+        size = crew.scratch_bytes + -crew.scratch_bytes % SECTOR
+        scratch = np.frombuffer(map_memory(crew.workers * size), np.uint8)
+        self._scratches = list(scratch.reshape(crew.workers, size))
 
     def close(self) -> None:
         self._executor.shutdown()
+        self._scratches = []
 
     def start(self, tasks: Iterator[Task], count: int | None = None) -> Load:
         """Run `tasks`, of which there are at most `count`."""
@@ -103,7 +114,8 @@ class Loader:
         with self._budget.lock:
             unready = pinned.pool.unready(pinned.slots)
         chunks, slots = want.chunks[unready], pinned.slots[unready]
-        size = min(_TASK_BYTES // want.reader.info.chunk_bytes, len(chunks) // self._crew.workers)
+        crew = self._crew
+        size = min(crew.task_bytes // want.reader.info.chunk_bytes, len(chunks) // crew.workers)
         size = max(1, min(size, _TASK_CHUNKS))
         return [
             functools.partial(
@@ -120,17 +132,11 @@ class Loader:
         ascending = ids[order]
         for name, out in outs.items():
             info = readers[name].info
-            most = max(1, min(self._crew.task_bytes // info.chunk_bytes, _TASK_CHUNKS))
-            start = 0
-            while start < len(ids):
-                # No more than `most` chunks: one for each row, or else a run of neighbours.
-                run_end = (int(ascending[start]) // info.chunk_rows + most) * info.chunk_rows
-                stop = max(start + most, int(ascending.searchsorted(run_end)))
-                part = slice(start, stop)
+            most = max(1, min(self._crew.scratch_bytes // info.chunk_bytes, _TASK_CHUNKS))
+            for part in _whole_chunks(ascending, info.chunk_rows, most):
                 yield functools.partial(
                     self._pick, readers[name], ascending[part], order[part], out
                 )
-                start = stop
 
     def read_rows(
         self, readers: Mapping[str, ChunkReader], ids: Ids, name: str, out: Bytes
@@ -164,13 +170,27 @@ class Loader:
         numbers = ids // info.chunk_rows
         is_new = np.diff(numbers, prepend=-1) > 0
         chunks = numbers[is_new]
-        scratch = sector_aligned(len(chunks), info.chunk_bytes)
-        count = reader.read(chunks.tolist(), list(scratch))
-        rows = scratch.reshape(-1, info.row_bytes)
         sources = ids + (np.cumsum(is_new) - 1 - numbers) * info.chunk_rows
-        for part in pieces(len(ids), info.row_bytes):
-            out[places[part]] = rows.take(sources[part], axis=0, mode="clip")
+        scratch = self._scratches.pop()
+        try:
+            buffers = scratch[: len(chunks) * info.chunk_bytes].reshape(len(chunks), -1)
+            count = reader.read(chunks.tolist(), list(buffers))
+            rows = buffers.reshape(-1, info.row_bytes)
+            for part in pieces(len(ids), info.row_bytes):
+                out[places[part]] = rows.take(sources[part], axis=0, mode="clip")
+        finally:
+            self._scratches.append(scratch)
         self._on_read(len(chunks), count, time.perf_counter() - started)
+
+
+def _whole_chunks(ascending: Ids, chunk_rows: int, most: int) -> Iterator[slice]:
+    """Stretches of row ids that each lie in at most `most` chunks, and share none."""
+    start = 0
+    while start < len(ascending):
+        numbers = ascending[start : start + _CUT_ROWS] // chunk_rows
+        firsts = start + np.flatnonzero(np.diff(numbers, prepend=-1))[::most]
+        start = int(ascending.searchsorted((numbers[-1] + 1) * chunk_rows))
+        yield from itertools.starmap(slice, itertools.pairwise([*firsts.tolist(), start]))
 
 
 def pieces(rows: int, row_bytes: int) -> Sequence[slice]:

@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from actfeed_proto.errors import Error
-from actfeed_storage.files import Files, LocalFiles
+from actfeed_storage.files import Files
+from actfeed_storage.local_files import LocalFiles
 from actfeed_storage.manifest import METADATA, Manifest, parse_manifest
 from actfeed_storage.moments.accumulator import Accumulator
 from actfeed_storage.native import NativeStore

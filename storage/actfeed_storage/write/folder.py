@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from actfeed_proto.errors import InvalidArgumentError, StorageError, StoreExistsError
-from actfeed_storage.files import LocalFiles
 from actfeed_storage.layout import Layout, array_salt
+from actfeed_storage.local_files import LocalFiles
 from actfeed_storage.manifest import (
     ATTRIBUTE,
     ITEM_ENDS,

@@ -10,8 +10,9 @@ import google_crc32c
 import numpy as np
 
 from actfeed_storage.dtypes import Array, Bytes, as_bytes
-from actfeed_storage.files import LocalFiles, close_idle_files, skip_bytes
+from actfeed_storage.files import close_idle_files, skip_bytes
 from actfeed_storage.layout import MAGIC, TRAILER, Layout
+from actfeed_storage.local_files import LocalFiles
 from actfeed_storage.manifest import Commit, Manifest
 from actfeed_storage.native import NativeStore
 from actfeed_storage.store import ArrayInfo, ChunkReader
