@@ -13,7 +13,9 @@ from actfeed_server.parcels import ALIGNMENT, parcel_offsets
 from actfeed_storage.order.rows import Share
 
 _MAX_PARCEL_BATCHES = 1024
-_MAX_PARCEL_BYTES = 24 << 20  # Its messages and wake-ups then cost a tenth of its gather.
+# A parcel's messages and wake-ups take about a millisecond, a tenth of a full slot's gather.
+_MAX_SLOT_BYTES = 48 << 20
+_MAX_FRAMED_BYTES = 24 << 20
 _PIECE_COPIES = 3  # As gathered, as a reply, and inside gRPC.
 
 
@@ -36,7 +38,8 @@ class Sizing:
         room = max(fair // 10, min(fair // 3, budget.limit // 80))
         rows = max(1, feed.order.batch_rows(share))
         batch_bytes = rows * sum(output.row_bytes for output in outputs)
-        fitting = min(_MAX_PARCEL_BYTES, room // 8) // batch_bytes
+        most = _MAX_SLOT_BYTES if start.ring_slots else _MAX_FRAMED_BYTES
+        fitting = min(most, room // 8) // batch_bytes
         batches = max(1, min(start.parcel_batches, _MAX_PARCEL_BATCHES, fitting))
         rows *= batches
         items = None
