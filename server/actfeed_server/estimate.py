@@ -22,7 +22,7 @@ from actfeed_server.fetch.segment import Builder
 from actfeed_server.sizing import Sizing
 from actfeed_storage.order.mixing import sample_rows
 from actfeed_storage.order.rows import WHOLE, Batches, Position, RowOrder, Share
-from actfeed_storage.order.shuffle import Window
+from actfeed_storage.order.shuffle import Window, resolved_fields
 from actfeed_storage.store import ChunkReader
 
 _START = pb.Start(parcel_batches=64, ring_slots=8)  # The most that a default feed asks for.
@@ -69,7 +69,8 @@ def estimate(feed: Feed, budget: DryBudget) -> Estimate:
     held, opening = budget.usage().reserved, budget.peak
     windows = 1
     if isinstance(feed.shuffle, Window):
-        windows = -(-order.batch_count // max(1, feed.shuffle.fields()[0] // order.batch_size))
+        window_batches = max(1, resolved_fields(feed.shuffle)[0] // order.batch_size)
+        windows = -(-order.batch_count // window_batches)
     window_rows = count / windows if feed.shuffle else order.batch_rows()
     arrays = [_Chunks(feed, reader) for reader in feed.view.readers.values()]
 
@@ -132,7 +133,7 @@ class _Chunks:
         self.read_bytes = reader.read_bytes
         self._count, self._shuffled = feed.order.count, bool(feed.shuffle)
         selection, size = feed.selection, reader.info.chunk_rows
-        block = feed.shuffle.fields()[1] if isinstance(feed.shuffle, Window) else size
+        block = resolved_fields(feed.shuffle)[1] if isinstance(feed.shuffle, Window) else size
         starts = sample_rows(selection)[:, None] // size * size
         spanned = (starts + size - 1) // block - starts // block + 1
         cuts = (starts // block + np.arange(min(spanned.max(), _BLOCKS_IN_CHUNK) + 1)) * block
@@ -194,5 +195,3 @@ class _DryBuilder:
 
     def staged(self, *_: object) -> NoReturn:
         raise _Chosen
-
-    unbuffered = staged

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -176,10 +177,15 @@ class Service:
             self._runtime.metrics.failed(visit.store, error)
             logger.warning("call failed", extra=facts)
         else:
-            self._runtime.metrics.refused(
-                error.limit if isinstance(error, OverLimitError) else kind
-            )
+            self._runtime.metrics.refused(_refusal_reason(error))
             logger.info("call refused", extra=facts)
+
+
+def _refusal_reason(error: Error) -> str:
+    """The name of the limit, or else the kind of error in the same style: `not_found`."""
+    if isinstance(error, OverLimitError):
+        return error.limit
+    return "_".join(re.findall("[A-Z][a-z]+", type(error).__name__.removesuffix("Error"))).lower()
 
 
 def _certificate_name(context: grpc.ServicerContext) -> str:

@@ -119,7 +119,7 @@ def test_the_shuffle_and_the_mixing_are_those_of_the_feed(acts):
             "acts", server=daemon.address, batch_size=BATCH_SIZE, shuffle=window, seed=3
         ) as feed,
     ):
-        assert list(facts["shuffle"].values()) == ["window", *feed.shuffle.fields()]
+        assert list(facts["shuffle"].values()) == ["window", *vars(feed.shuffle).values()]
         steps = [feed.row_ids(step) for step in range(facts["steps"])]
     for unit, rows in (("stretches", 1024), ("documents", 200)):
         actual = np.mean([len((ids // rows).unique()) for ids in steps])

@@ -161,7 +161,7 @@ def test_an_idle_stream_gives_its_memory_back_even_if_its_client_never_reads(imp
 @pytest.mark.parametrize("transport", ["auto", "grpc"])
 def test_a_feed_carries_on_after_its_idle_stream_was_ended(impatient, open_feed, transport):
     def idled():
-        return metric(impatient, "actfeed_refusals_total", reason="IdleError")
+        return metric(impatient, "actfeed_refusals_total", reason="idle")
 
     with open_feed(server=impatient.address, transport=transport) as feed:
         batches, before = ids_of(feed.iter_steps(2)), idled()

@@ -100,7 +100,7 @@ def test_a_damaged_chunk_is_counted_and_an_unknown_store_makes_no_label(store, t
         eventually(lambda: metric(daemon, "actfeed_errors_total", store="damaged") == 1)
         assert metric(daemon, "actfeed_checksum_failures_total", store="damaged") == 1
         assert metric(daemon, "actfeed_checksum_failures_total", store="acts") == 0
-        assert metric(daemon, "actfeed_refusals_total", reason="NotFoundError") == 1
+        assert metric(daemon, "actfeed_refusals_total", reason="not_found") == 1
         assert b"typo" not in generate_latest(daemon.runtime.metrics.registry)
 
 

@@ -35,7 +35,7 @@ def test_a_call_without_a_known_token_is_refused(guarded, method, token):
         caller.ask(method, *requests_for("acts").get(method, [b""]))
     assert refusal.value.__cause__.code() == grpc.StatusCode.UNAUTHENTICATED
     assert "acts" not in str(refusal.value)
-    assert metric(guarded, "actfeed_refusals_total", reason="UnauthenticatedError")
+    assert metric(guarded, "actfeed_refusals_total", reason="unauthenticated")
 
 
 @pytest.mark.parametrize("method", METHODS)

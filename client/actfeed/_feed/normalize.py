@@ -46,13 +46,13 @@ class Factors:
         return cls(torch.tensor(shift), torch.tensor(1 / np.where(spread > 0, spread, 1)))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Factors) and self.to_state() == other.to_state()
+        return isinstance(other, Factors) and self._to_state() == other._to_state()
 
-    def to_state(self) -> dict[str, Any]:
+    def _to_state(self) -> dict[str, Any]:
         return {"shift": self.shift.tolist(), "scale": self.scale.tolist()}
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> "Factors":
+    def _from_state(cls, state: Mapping[str, Any]) -> "Factors":
         return cls(*(torch.tensor(state[key], dtype=torch.float64) for key in ("shift", "scale")))
 
 
@@ -103,7 +103,7 @@ def _given(factors: Mapping[str, Factors], name: str, shape: tuple[int, ...]) ->
     if not isinstance(found, Factors):
         raise InvalidArgumentError(
             f"normalize has no Factors for array {name!r}, only keys {listing(map(str, factors))}; "
-            "pass the `factors` of a feed that reads it"
+            "pass the `factors` of a feed that reads it and has a normalize= of its own"
         )
     parts = [
         torch.as_tensor(part, dtype=torch.float64).cpu() for part in (found.shift, found.scale)

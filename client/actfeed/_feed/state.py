@@ -71,7 +71,7 @@ class State:
         fields = {"version": STATE_VERSION, **vars(self), **self.position._asdict()}
         del fields["position"]
         fields["shuffle"] = dict(zip(_SHUFFLE_KEYS, shuffle_to_fields(self.shuffle), strict=True))
-        fields["factors"] = {name: factors.to_state() for name, factors in self.factors.items()}
+        fields["factors"] = {name: factors._to_state() for name, factors in self.factors.items()}
         return fields
 
     @classmethod
@@ -85,7 +85,7 @@ class State:
                 seed=whole_number("seed", saved["seed"], 0, (1 << 64) - 1),
                 shuffle=shuffle_from_fields(*(saved["shuffle"][key] for key in _SHUFFLE_KEYS)),
                 position=Position(*(whole_number(key, saved[key], 0) for key in Position._fields)),
-                factors={n: Factors.from_state(f) for n, f in saved.get("factors", {}).items()},
+                factors={n: Factors._from_state(f) for n, f in saved.get("factors", {}).items()},
             )
         except MismatchError:
             raise

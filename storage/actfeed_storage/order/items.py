@@ -5,7 +5,7 @@ import numpy as np
 from actfeed_storage.dtypes import Ids
 from actfeed_storage.order.blocks import expand_runs
 from actfeed_storage.order.rows import WHOLE, Batches, RowOrder, Share
-from actfeed_storage.order.shuffle import Shuffle, Window
+from actfeed_storage.order.shuffle import Shuffle, Window, resolved_fields
 from actfeed_storage.selection import Selection
 
 _PIECE = 1 << 18
@@ -52,7 +52,7 @@ class ItemOrder:
         self._items = items
         self._selected_rows = selected_rows
         if isinstance(shuffle, Window):
-            rows, block_rows, lanes = shuffle.fields()
+            rows, block_rows, lanes = resolved_fields(shuffle)
             shuffle = Window(
                 rows=max(1, rows * selection.count // max(1, selected_rows)),
                 block_rows=max(1, block_rows * items.count // max(1, items.stored_rows)),

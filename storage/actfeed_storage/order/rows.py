@@ -16,7 +16,7 @@ from actfeed_storage.order.blocks import (
     sequence_bytes,
 )
 from actfeed_storage.order.permutation import Permutation, derive_key
-from actfeed_storage.order.shuffle import Shuffle, Window
+from actfeed_storage.order.shuffle import Shuffle, Window, resolved_fields
 from actfeed_storage.selection import Selection
 
 _ROWS, _BLOCKS, _WINDOW = range(3)  # What a key permutes.
@@ -84,7 +84,7 @@ class RowOrder:
         self.nbytes = 0
         self._windows = 1 if shuffle else self.batch_count
         if isinstance(shuffle, Window):
-            rows, block_rows, _ = shuffle.fields()
+            rows, block_rows, _ = resolved_fields(shuffle)
             # Windows end where batches do, so that no batch needs two of them in memory.
             self._windows = -(-self.batch_count // max(1, rows // batch_size))
             self.nbytes = sequence_bytes(selection, total, block_rows)
@@ -100,7 +100,7 @@ class RowOrder:
     def prepare(self, epoch: int, progress: Callable[[], None]) -> None:
         """Make now the pass over the subset that this epoch's first `batches` would make."""
         if isinstance(self._shuffle, Window):
-            self._block_sequence(epoch, self._shuffle.fields()[1], progress)
+            self._block_sequence(epoch, resolved_fields(self._shuffle)[1], progress)
 
     def batches(
         self, epoch: int, first: int, stop: int, share: Share = WHOLE, max_rows: int | None = None
@@ -132,7 +132,7 @@ class RowOrder:
         self, ids: Ids, shuffle: Window, epoch: int, window: int, spans: "_Spans"
     ) -> None:
         """Place `p` of the epoch is dealt to lane `p % lanes`; a batch lists its lanes in turn."""
-        _, block_rows, lanes = shuffle.fields()
+        _, block_rows, lanes = resolved_fields(shuffle)
         sequence = self._block_sequence(epoch, block_rows)
         bounds = np.array([self._window_start(window), self._window_start(window + 1)])
         bounds = np.minimum(bounds * self.batch_size, self.count)

@@ -46,11 +46,12 @@ class Window:
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, whole_number(f"Window.{name}", value, 1, most))
 
-    def fields(self) -> tuple[int, int, int]:
-        """`(rows, block_rows, lanes)` of a resolved window."""
-        if not (self.rows and self.block_rows and self.lanes):
-            raise TypeError(f"{self} was not resolved")
-        return self.rows, self.block_rows, self.lanes
+
+def resolved_fields(window: Window) -> tuple[int, int, int]:
+    """`(rows, block_rows, lanes)` of a window that has all three."""
+    if not (window.rows and window.block_rows and window.lanes):
+        raise TypeError(f"{window} was not resolved")
+    return window.rows, window.block_rows, window.lanes
 
 
 Shuffle = bool | Literal["global"] | Window
