@@ -55,7 +55,12 @@ def scrape(address: str) -> Scrape:
             for sample in family.samples
         }
     except (OSError, ValueError, http.client.HTTPException) as error:
-        reason = str(getattr(error, "reason", error))[:100]
+        cause = getattr(error, "reason", error)
+        reason = str(cause)[:100]
+        if isinstance(cause, ConnectionRefusedError):
+            remedy = f"start a daemon, or {remedy}"
+        elif type(cause) is http.client.BadStatusLine:
+            reason = "it does not speak HTTP/1, so it may be the daemon's --listen address"
         raise UnavailableError(f"cannot read metrics at {url} ({reason}); {remedy}") from error
     if ("actfeed_memory_budget_bytes", frozenset()) not in values:
         raise UnavailableError(f"{url} is not an actfeed daemon's; {remedy}")

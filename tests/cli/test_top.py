@@ -116,11 +116,17 @@ def test_names_stay_text(daemon, open_feed):
 def test_a_wrong_address_or_interval_gets_the_remedy(daemon):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        for address in (f"127.0.0.1:{unused.getsockname()[1]}", daemon.address, "127.0.0.1:port"):
+        hints = {
+            f"127.0.0.1:{unused.getsockname()[1]}": "start a daemon",
+            daemon.address: "--listen address",
+            "127.0.0.1:port": "nonnumeric port",
+        }
+        for address, hint in hints.items():
             outcome = run_cli("top", address)
             assert (outcome.code, outcome.out) == (1, "")
             assert address in outcome.err
             assert "--metrics" in outcome.err
+            assert hint in outcome.err
     assert "--interval (0)" in run_cli("top", daemon.metrics_address, "--interval", 0).err
 
 

@@ -218,6 +218,7 @@ def test_stats_count_what_the_caller_received(open_feed, caplog):
         ({"dtype": torch.int32}, "not a floating-point type"),
         ({"device": "abacus"}, "cannot be used"),
         ({"memory": "1GiB"}, "private daemon's budget"),
+        ({"server": "http://127.0.0.1:1"}, "not a URL"),
         ({"timeout": 0}, "positive number"),
         ({"normalize": "l2"}, "must be one of"),
         ({"unit": "items"}, "has no items"),

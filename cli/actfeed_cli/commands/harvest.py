@@ -24,7 +24,11 @@ def command(
     output: Annotated[str, Option("--output", "-o", metavar="STORE", help="The store to write.")],
     text: Annotated[
         list[Path] | None,
-        Option(help="A .txt (one document a line), .jsonl or .parquet file, or a folder of them."),
+        Option(
+            metavar="PATH",
+            help="A .txt (one document a line), .jsonl or .parquet file, or a folder of them. "
+            "Repeat --text for each.",
+        ),
     ] = None,
     dataset: Annotated[
         str | None, Option(help="A Hugging Face dataset's name or folder, instead of --text.")

@@ -8,6 +8,8 @@ from typing import Any
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.store import listing
 
+_URL_SCHEMES = ("http://", "https://", "grpc://", "grpcs://", "tcp://")
+
 
 def choice(name: str, value: object, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
@@ -40,6 +42,10 @@ def addresses(server: object, memory: object) -> list[str]:
     if not listed or not all(isinstance(address, str) and address.strip() for address in listed):
         raise InvalidArgumentError(
             f"server ({server!r}) must be an address such as 'host:7440', or a list of them"
+        )
+    if any(address.strip().lower().startswith(_URL_SCHEMES) for address in listed):
+        raise InvalidArgumentError(
+            f"server ({server!r}) must be 'host:port', not a URL; to encrypt, give tls="
         )
     if memory is not None:
         raise InvalidArgumentError(

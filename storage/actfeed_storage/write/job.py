@@ -42,8 +42,8 @@ def describe(job: Job, options: WriteOptions) -> dict[str, Any]:
         boundaries = hashlib.sha256(ends.data).hexdigest()[:32]
     settings = ("dtype", "compression", "chunk_rows", "shard_rows")
     description = {
+        "rows": int(job.rows),  # First, since it tells a user more than the hashes that follow.
         "key": dict(job.key),
-        "rows": int(job.rows),
         "item_boundaries": boundaries,
         **{name: getattr(options, name) for name in settings},
     }

@@ -89,7 +89,7 @@ def checked_rows(
             raise InvalidArgumentError(
                 f"array {name!r} holds {info.dtype} rows of shape {list(info.row_shape)}, but row "
                 f"{first_row:,} is {values.dtype.name} of shape {list(values.shape[1:])}; "
-                "reshape or cast it first"
+                "reshape or cast it first, or have the writer cast activations with dtype="
             )
     return checked
 
