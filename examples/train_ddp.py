@@ -55,6 +55,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
         args.source,
         server=args.server,
         arrays=args.array,
+        where=args.where,
         batch_size=args.batch_size,
         normalize="mean_norm_sqrt_d",
         dtype=torch.float32,
@@ -88,6 +89,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("checkpoints", type=Path, help="a folder that all ranks share")
     parser.add_argument("--server", action="append", help="a daemon; repeat it for replicas")
     parser.add_argument("--array", help="needed if the store has several activation arrays")
+    parser.add_argument("--where", help='a filter over the rows, such as "position > 0"')
     parser.add_argument("--steps", type=int, default=30_000)
     parser.add_argument("--save-every", type=int, default=1000)
     parser.add_argument("--batch-size", type=int, default=4096, help="over all ranks")
