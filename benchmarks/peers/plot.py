@@ -26,7 +26,7 @@ def _draw_peer(axes: Axes, figures: list[Figure], style: dict[str, object]) -> N
 def draw(run: Run, path: Path) -> None:
     cases = run.cases()
     peers = sorted({figure.peer for figure in run.figures} - {OURS}, key=str.lower)
-    styles = {OURS: {"marker": "*", "color": "#d62728", "markersize": 16, "zorder": 3}}
+    styles = {OURS: {"marker": "*", "color": "#d62728", "markersize": 20, "zorder": 1.9}}
     for peer, marker, color in zip(peers, _MARKERS, _COLORS, strict=False):
         styles[peer] = {"marker": marker, "color": color}
     columns = len({figure.width for figure in run.figures})

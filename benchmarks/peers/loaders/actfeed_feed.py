@@ -21,7 +21,19 @@ def stream(job: Job) -> Iterator[Stream]:
         DaemonProcess(f"s={job.path}", "--memory", job.memory) as daemon,
         Feed("s", server=daemon.address, **options) as feed,
     ):
-        # The daemon reads a window ahead. Cold, only a whole epoch from its first request on is
-        # sure to count none of that for free. Warm, the first epoch makes the store resident.
-        steps = feed.iter_steps()
-        yield Stream(steps, period=epoch, lead=0) if job.cold else Stream(steps, lead=epoch)
+        steps = feed.iter_steps()  # Warm, its first epoch makes the store resident.
+        yield Stream(steps, *_cold_span(job, feed)) if job.cold else Stream(steps, lead=epoch)
+
+
+def _cold_span(job: Job, feed: Feed) -> tuple[int, int]:
+    """The batches that are timed, and those before them: whole windows, as with a peer's buffer.
+
+    The first three fault the daemon's memory in. The last two are left out, because the next epoch
+    is then being read ahead, and may find chunks in the cache.
+    """
+    window = feed.shuffle.rows if isinstance(feed.shuffle, Window) else job.rows
+    windows = -(-len(feed) // max(1, window // job.batch))
+    if windows < 8:  # A second such span would fit in the epoch, and be timed too.
+        return job.rows // job.batch, 0
+    lead, end = (count * len(feed) // windows for count in (3, windows - 2))
+    return end - lead, lead
