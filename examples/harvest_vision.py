@@ -2,7 +2,7 @@
 
     python examples/harvest_vision.py dino.zarr --images photos/
 
-It needs `actfeed[harvest]` and Pillow. Without `--images` it draws a few pictures of its own.
+It needs the `harvest` extra and Pillow. Without `--images` it draws a few pictures of its own.
 """
 
 import argparse

@@ -22,7 +22,7 @@ def test_a_pages_code_runs_in_order(page, tmp_path, monkeypatch):
     norm = np.linalg.norm(resid.astype(np.float32), axis=1)
     columns = {"token": ids % 997, "doc": ids // 100, "position": ids % 100}
     with actfeed.Writer("acts.zarr") as writer:
-        rows = {"resid": resid, "norm": norm, "resid_norm": norm, "special": ids % 100 == 0}
+        rows = {"resid": resid, "norm": norm, "special": ids % 100 == 0}
         writer.append({**rows, **columns}, lengths=[100] * 200)
     namespace = {"__name__": "manual"}
     try:
