@@ -67,11 +67,7 @@ def estimate(feed: Feed, budget: DryBudget) -> Estimate:
     """`feed` was opened within `budget`. Raises `LimitError` where the daemon would."""
     order, count = feed.order, feed.order.count
     held, opening = budget.usage().reserved, budget.peak
-    windows = 1
-    if isinstance(feed.shuffle, Window):
-        window_batches = max(1, resolved_fields(feed.shuffle)[0] // order.batch_size)
-        windows = -(-order.batch_count // window_batches)
-    window_rows = count / windows if feed.shuffle else order.batch_rows()
+    window_rows = count / order.window_count if feed.shuffle else order.batch_rows()
     arrays = [_Chunks(feed, reader) for reader in feed.view.readers.values()]
 
     def cached(rows: float, among: float) -> float:

@@ -61,7 +61,8 @@ class ItemOrder:
         self._order = order = RowOrder(selection, items.count, seed, shuffle, batch_size)
         self.count, self.batch_size = order.count, order.batch_size
         self.batch_count, self.nbytes = order.batch_count, order.nbytes
-        self.window_end, self.prepare = order.window_end, order.prepare
+        self.window_count, self.window_end = order.window_count, order.window_end
+        self.prepare = order.prepare
 
     def batch_rows(self, share: Share = WHOLE) -> int:
         return -(-self._order.batch_rows(share) * self._selected_rows // self.count)

@@ -82,11 +82,11 @@ class RowOrder:
         self._key = functools.partial(derive_key, ORDER_VERSION, seed)
         self._sequence: tuple[int, BlockSequence] | None = None
         self.nbytes = 0
-        self._windows = 1 if shuffle else self.batch_count
+        self.window_count = 1 if shuffle else self.batch_count
         if isinstance(shuffle, Window):
             rows, block_rows, _ = resolved_fields(shuffle)
             # Windows end where batches do, so that no batch needs two of them in memory.
-            self._windows = -(-self.batch_count // max(1, rows // batch_size))
+            self.window_count = -(-self.batch_count // max(1, rows // batch_size))
             self.nbytes = sequence_bytes(selection, total, block_rows)
 
     def batch_rows(self, share: Share = WHOLE) -> int:
@@ -164,10 +164,10 @@ class RowOrder:
         return cached[1]
 
     def _window_start(self, window: int) -> int:
-        return window * self.batch_count // self._windows
+        return window * self.batch_count // self.window_count
 
     def _window_of(self, batch: int) -> int:
-        return ((batch + 1) * self._windows - 1) // self.batch_count
+        return ((batch + 1) * self.window_count - 1) // self.batch_count
 
 
 class _Spans(NamedTuple):
