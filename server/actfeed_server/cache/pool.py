@@ -117,14 +117,14 @@ class Pool:
         unready: NDArray[np.bool_] = self._states[slots] != _READY
         return unready
 
-    def claim(self, slots: Ids) -> Ids:
-        """The places in `slots` for the caller to load. None are left once all are ready.
+    def claim(self, slots: Ids, most: int) -> Ids:
+        """Up to `most` places in `slots` for the caller to load. None are left once all are ready.
 
         Waits while the only chunks missing are being read by others, so a chunk is read once.
         """
         while True:
             states = self._states[slots]
-            empty = np.flatnonzero(states == _EMPTY)
+            empty = np.flatnonzero(states == _EMPTY)[:most]
             if len(empty) or (states == _READY).all():
                 self._states[slots[empty]] = _LOADING
                 return empty

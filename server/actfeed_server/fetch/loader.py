@@ -22,6 +22,9 @@ Task = Callable[[], None]
 
 _FLIGHT_BYTES = 96 << 20  # Being read into the cache, over all workers.
 _TASK_CHUNKS = 256
+# A client hears of progress when a read ends, so a slow disk gets a task in several reads.
+_READ_SECONDS = 1.0
+_LEAST_READ_BYTES = 1 << 20
 _SCRATCH_BYTES = 1 << 20
 _COPY_BYTES = 128 << 10
 _CUT_ROWS = 1 << 14
@@ -85,7 +88,7 @@ class Load:
 
 
 class Loader:
-    """`on_read(chunks, bytes, seconds)` hears of each task, and may raise to stop the load."""
+    """`on_read(chunks, bytes, seconds)` hears of each read, and may raise to stop the load."""
 
     def __init__(
         self, budget: Budget, crew: Crew, on_read: Callable[[int, int, float], None]
@@ -93,6 +96,7 @@ class Loader:
         self._budget = budget
         self._crew = crew
         self._on_read = on_read
+        self._read_bytes = _LEAST_READ_BYTES
         self._executor = ThreadPoolExecutor(crew.workers, "actfeed-read")
         size = crew.scratch_bytes + -crew.scratch_bytes % SECTOR
         scratch = np.frombuffer(map_memory(crew.workers * size), np.uint8)
@@ -147,8 +151,9 @@ class Loader:
     def _cache(self, reader: ChunkReader, pinned: Pinned, chunks: Ids, slots: Ids) -> None:
         pool = pinned.pool
         while True:
+            most = max(1, self._read_bytes // reader.info.chunk_bytes)
             with self._budget.lock:
-                mine = pool.claim(slots)
+                mine = pool.claim(slots, most)
             if not len(mine):
                 return self._on_read(0, 0, 0.0)
             ready = False
@@ -160,7 +165,10 @@ class Loader:
             finally:
                 with self._budget.lock:
                     pool.finish(slots[mine], ready=ready)
-            self._on_read(len(mine), count, time.perf_counter() - started)
+            seconds = max(1e-6, time.perf_counter() - started)
+            rate = len(mine) * reader.info.chunk_bytes / seconds
+            self._read_bytes = max(_LEAST_READ_BYTES, int(rate * _READ_SECONDS))
+            self._on_read(len(mine), count, seconds)
             if len(mine) == len(slots):
                 return None
 
