@@ -114,14 +114,14 @@ class _LocalFile(File):
             return None
         try:
             if not self._direct:  # Threads may race here. The first is used, and so stays open.
-                self._direct.append(Descriptor(self._path, os.O_DIRECT))
+                # By now its path may name another file, or a link out of the store.
+                same_file = f"/proc/self/fd/{self._buffered.number}"
+                self._direct.append(Descriptor(same_file, os.O_DIRECT))
                 del self._direct[1:]
-        except FileNotFoundError:
-            return None  # Deleted since it was opened; the buffered descriptor still reads it.
         except OSError as error:
-            if error.errno != errno.EINVAL:
+            if error.errno not in (errno.EINVAL, errno.ENOENT):
                 raise _read_error(self._path, error) from error
-            self._policy.enabled = False  # No O_DIRECT here.
+            self._policy.enabled = False  # No O_DIRECT here, or no /proc.
             return None
         return self._direct[0].number
 

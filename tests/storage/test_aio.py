@@ -187,3 +187,14 @@ def test_damage_among_other_reads_names_its_own_file(cold, harm):
     with pytest.raises(CorruptDataError, match="x/c/40/0"):
         check(SCATTERED)
     check(SCATTERED[:50])
+
+
+def test_a_direct_read_stays_with_the_file_that_was_opened(cold, tmp_path):
+    shard, data = cold[0] / "x/c/0/0", aligned(1, PAGE)[0]
+    before = shard.read_bytes()[:PAGE]
+    file = local_files.LocalFiles(cold[0], direct=True).open_anew("x/c/0/0")
+    shard.unlink()
+    shard.symlink_to(tmp_path / "pages")
+    assert file.direct_descriptor(0) is not None
+    assert file.read_into(0, [data], aligned=True) == PAGE
+    assert data.tobytes() == before
