@@ -56,6 +56,8 @@ class Delivery:
                 _Scaling(spec, output, factors, finish) if output.activation else None
                 for spec, output in outputs[: len(outputs) - has_coords]
             ]
+        self.copies = finish.device is not None or any(s and s.copies for s in self._scalings)
+        """Whether a finished batch takes memory of its own, outside its parcel."""
 
     def __call__(self, arrays: list[Array], lengths: Ids | None) -> Any:
         with self._on_side_stream():
@@ -120,6 +122,7 @@ class _Scaling:
         stored = getattr(torch, output.dtype)
         self._dtype = finish.dtype or stored
         self._work = torch.float64 if torch.float64 in (stored, self._dtype) else torch.float32
+        self.copies = bool(factors) or self._dtype != stored
         self._shift = self._scale = None
         if factors:
             shape = tuple(output.row_shape[spec.stacked :])

@@ -17,6 +17,9 @@ from actfeed._remote.source import Source
 from actfeed_proto.errors import ActfeedWarning, InvalidArgumentError
 from actfeed_storage.order.rows import Position, Share
 
+_PARCEL_BATCHES = 64
+_COPIED_PARCEL_BYTES = 8 << 20  # Its batches are all finished ahead of time, perhaps onto a GPU.
+
 
 class Stats(TypedDict):
     """Counts of the batches handed to the caller, and of the chunks behind them."""
@@ -57,7 +60,8 @@ class BatchStream:
             follows = position in (self._expected, self._expected.advanced(1, count))
             if not (prefetcher and follows):
                 self.reset()
-                prefetcher = Prefetcher(source, self.options, position, delivery, self._tally)
+                most = self._parcel_batches(source, delivery)
+                prefetcher = Prefetcher(source, self.options, position, most, delivery, self._tally)
                 self._prefetcher = prefetcher
                 self.check_open()  # A DataLoader's relay thread may have raced with `close`.
             while (batch := prefetcher.get(step, self._warn)).position != position:
@@ -113,6 +117,15 @@ class BatchStream:
         """For the garbage collector, which may run on a thread that `close` would wait for."""
         if not self._closed:
             threading.Thread(target=self.close, name="actfeed-close", daemon=True).start()
+
+    def _parcel_batches(self, source: Source, delivery: Delivery) -> int:
+        if not self.options.prefetch:
+            return 1
+        if not delivery.copies:
+            return _PARCEL_BATCHES
+        own = len(self.options.share.of(source.spec.batch_size))
+        rows = own * source.info.rows // max(1, source.info.count)
+        return max(1, min(_PARCEL_BATCHES, _COPIED_PARCEL_BYTES // max(1, rows * source.row_bytes)))
 
     def _warn(self, message: str) -> None:
         if not self._warned:

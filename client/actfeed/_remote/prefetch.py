@@ -23,8 +23,6 @@ from actfeed_proto.wire import SPARE_SLOTS
 from actfeed_storage.dtypes import Array, Bytes, Ids
 from actfeed_storage.order.rows import Position, Share
 
-_PARCEL_BATCHES = 64
-
 
 @dataclass(frozen=True)
 class StreamOptions:
@@ -67,11 +65,13 @@ class Prefetcher:
         source: Source,
         options: StreamOptions,
         start: Position,
+        parcel_batches: int,
         convert: Callable[[list[Array], Ids | None], Any],
         tally: Tally,
     ) -> None:
         self._source = source
         self._options = options
+        self._parcel_batches = parcel_batches
         self._convert = convert
         self._tally = tally
         self._next = start
@@ -97,7 +97,7 @@ class Prefetcher:
                 self._unpacked.extend(item)
                 self._taken += 1
                 if starved:  # The caller outruns these parcels: ask for more batches in each.
-                    demand.batches = min(max(demand.batches, 2 * len(item)), _PARCEL_BATCHES)
+                    demand.batches = min(max(demand.batches, 2 * len(item)), self._parcel_batches)
                 demand.waited_seconds += time.monotonic() - began
                 demand.step, demand.ready_batches = step, self._queue.qsize() * len(item)
                 self._ask_for(self._taken + self._options.prefetch)
@@ -148,7 +148,7 @@ class Prefetcher:
                 epoch=self._next.epoch,
                 batch=self._next.batch,
                 share=pb.Share(**options.share._asdict()),
-                parcel_batches=_PARCEL_BATCHES if options.prefetch else 1,
+                parcel_batches=self._parcel_batches,
                 ring_slots=options.prefetch + SPARE_SLOTS if shared else 0,
                 run=options.name,
             )
