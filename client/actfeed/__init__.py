@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from actfeed._remote.credentials import TLS
     from actfeed._text import text_around
     from actfeed._writer import Writer
+    from actfeed_storage.moments.accumulator import Moments
     from actfeed_storage.order.shuffle import Window
 
 _MODULES = {
@@ -29,6 +30,7 @@ _MODULES = {
     "Factors": "actfeed._feed.normalize",
     "Feed": "actfeed._feed.feed",
     "Mixture": "actfeed._feed.mixture",
+    "Moments": "actfeed_storage.moments.accumulator",
     "Pieces": "actfeed._pieces",
     "TLS": "actfeed._remote.credentials",
     "TensorBuffer": "actfeed._buffer",
@@ -48,6 +50,7 @@ __all__ = [
     "Factors",
     "Feed",
     "Mixture",
+    "Moments",
     "Pieces",
     "TensorBuffer",
     "Window",

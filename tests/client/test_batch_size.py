@@ -92,7 +92,7 @@ def test_bad_arguments_are_named(suggested, options, message):
 
 def test_sizes_double_up_to_the_selection_and_each_reaches_the_step(tuned):
     seen = set()
-    tuning = tuned(step=lambda x: seen.add((len(x), x.dtype)), dtype="float16")
+    tuning = tuned(train_step=lambda x: seen.add((len(x), x.dtype)), dtype="float16")
     assert [trial.batch_size for trial in tuning.trials] == [100, 200, 400, 800]
     assert seen == {(size, torch.float16) for size in (100, 200, 400, 800)}
     assert not tuning.memory_limited
@@ -117,7 +117,7 @@ def test_the_memory_of_a_step_counts(tuned):
             kept[len(x)] = torch.frombuffer(mmap.mmap(-1, len(x) * 400_000), dtype=torch.uint8)
             kept[len(x)].fill_(1)
 
-    tuning = tuned(step=step, max_memory="200MB", seconds=0.05)
+    tuning = tuned(train_step=step, max_memory="200MB", seconds=0.05)
     assert [trial.batch_size for trial in tuning.trials] == [100, 200]
     assert tuning.trials[-1].memory_bytes > 100e6
     assert tuning.memory_limited
@@ -131,10 +131,10 @@ def test_a_step_that_runs_out_of_memory_ends_the_search_and_other_errors_rise(tu
                 raise torch.OutOfMemoryError
             torch.empty(1 << 58)  # More than any address space.
 
-    tuning = tuned(step=step)
+    tuning = tuned(train_step=step)
     assert (len(tuning.trials), tuning.memory_limited) == (2, True)
     with pytest.raises(RuntimeError, match="invalid for input"):
-        tuned(step=lambda x: len(x) > 200 and x.view(7, 7))
+        tuned(train_step=lambda x: len(x) > 200 and x.view(7, 7))
 
 
 def test_the_command_reports_each_size_and_calls_the_users_step(daemon, tmp_path, monkeypatch):
@@ -143,7 +143,7 @@ def test_the_command_reports_each_size_and_calls_the_users_step(daemon, tmp_path
     monkeypatch.setattr(sys, "path", sys.path.copy())
     command = ["tune", "acts", "--server", daemon.address, "--seconds=0.01"]
 
-    report = json.loads(run_cli(*command, "--step=my_training:step", "--json").out)
+    report = json.loads(run_cli(*command, "--train-step=my_training:step", "--json").out)
     assert [trial["batch_size"] for trial in report["trials"]] == [256, 512]
     assert sys.modules.pop("my_training").seen == {(256, 16), (512, 16)}
 
@@ -151,4 +151,4 @@ def test_the_command_reports_each_size_and_calls_the_users_step(daemon, tmp_path
     assert "128.0 KiB" in out
     assert "Recommended: 256" in out
     assert "Memory cut the search short" in out
-    assert "give train:step" in run_cli(*command, "--step=my_training:nothing").err
+    assert "give train:step" in run_cli(*command, "--train-step=my_training:nothing").err

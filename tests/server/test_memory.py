@@ -16,6 +16,8 @@ from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_proto.wire import SERVICE
 from actfeed_server.cache.budget import Budget
 from actfeed_server.fetch import loader, reader
+from actfeed_server.sizing import Sizing
+from actfeed_storage.tagged_reader import TaggedReader
 from tests.daemons import eventually, metric, serve
 from tests.support import ids_of, rows_for, write_store
 
@@ -108,6 +110,36 @@ def test_picking_rows_reads_each_of_their_chunks_once(served, monkeypatch, strid
     assert read(daemon) == len(np.unique(ids // 16)) * (16 * ROW_BYTES + 512)
 
 
+@pytest.mark.parametrize(("read_seconds", "most"), [(0, 1 << 20), (1e6, 4 << 20)])
+def test_a_slow_disk_gets_small_reads_since_each_is_progress(
+    served, monkeypatch, read_seconds, most
+):
+    sizes, real = [], TaggedReader.read
+
+    def measured(self, chunks, buffers):
+        sizes.append(sum(map(len, buffers)))
+        return real(self, chunks, buffers)
+
+    monkeypatch.setattr(TaggedReader, "read", measured)
+    monkeypatch.setattr(loader, "_READ_SECONDS", read_seconds)
+    feed = served("1GiB")[1](arrays=["x", "row_id"], shuffle="global", batch_size=ROWS)
+    (batch,) = feed.iter_steps(1)
+    np.testing.assert_array_equal(batch["x"], rows_for(batch["row_id"], WIDTH))
+    assert (sizes[0], sum(sizes)) == (1 << 20, STORE_BYTES)
+    assert most / 2 < max(sizes) <= most
+
+
+@pytest.mark.parametrize(
+    ("options", "most"),
+    [({}, 24), ({"dtype": "float32"}, 24), ({"dtype": "float64"}, 4), ({"device": "meta"}, 4)],
+)
+def test_few_batches_are_cast_or_moved_ahead_of_time(served, monkeypatch, options, most):
+    asked, real = [], Sizing.of
+    monkeypatch.setattr(Sizing, "of", lambda *given: asked.append(real(*given)) or asked[-1])
+    next(iter(served("4GiB")[1](arrays="x", batch_size=1024, transport="shm", **options)))
+    assert [sizing.parcel_batches for sizing in asked] == [most]  # Of 2 MiB each.
+
+
 def test_a_sparse_subset_keeps_only_its_own_rows(served, expected):
     options = {"subset": np.arange(0, ROWS, 8), "shuffle": actfeed.Window(rows=1024), "prefetch": 0}
     daemon, feed = served(6 << 20)  # A window's chunks would take 16 MiB, and its rows take 2.
@@ -118,8 +150,10 @@ def test_a_sparse_subset_keeps_only_its_own_rows(served, expected):
 @pytest.mark.filterwarnings("ignore::actfeed.errors.ActfeedWarning")
 @pytest.mark.parametrize("transport", ["shm", "grpc"])
 def test_the_refusal_names_the_least_memory_that_works(served, expected, transport):
+    daemon, feed = served(100_000)
     with pytest.raises(LimitError, match="raise --memory") as raised:
-        next(iter(served(100_000)[1](transport=transport)))
+        next(iter(feed(transport=transport)))
+    eventually(lambda: metric(daemon, "actfeed_refusals_total", reason="memory") == 1)
     needed = int(str(raised.value).split("(")[1].split()[0].replace(",", ""))
     assert needed < 1.1 * (64 + 16) * ROW_BYTES  # A batch and a chunk.
     feed = served(needed)[1](transport=transport)

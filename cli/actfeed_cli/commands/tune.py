@@ -24,7 +24,7 @@ def command(
     max_memory: Annotated[
         str | None, Option(help="A cap for the batches and the step. Default: what is free.")
     ] = None,
-    step: Annotated[
+    train_step: Annotated[
         str | None, Option(metavar="MODULE:FUNCTION", help="Call it with each batch.")
     ] = None,
     seconds: Annotated[float, Option(help="How long to time each size.")] = 1.0,
@@ -53,7 +53,7 @@ def command(
             min_size=min_size,
             max_size=max_size,
             max_memory=max_memory,
-            step=None if step is None else _imported(step),
+            train_step=None if train_step is None else _imported(train_step),
             seconds=seconds,
             progress=progress,
             server=server,
@@ -85,6 +85,6 @@ def _imported(name: str) -> Any:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise InvalidArgumentError(
-            f"cannot load --step {name!r} ({error}); for `def step(batch)` in train.py, "
+            f"cannot load --train-step {name!r} ({error}); for `def step(batch)` in train.py, "
             "give train:step"
         ) from error

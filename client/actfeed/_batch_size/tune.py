@@ -47,7 +47,7 @@ def tune_batch_size(
     min_size: int = 256,
     max_size: int = 65_536,
     max_memory: int | str | None = None,
-    step: Step | None = None,
+    train_step: Step | None = None,
     seconds: float = 1.0,
     progress: Callable[[int, int], None] | None = None,
     **options: Any,
@@ -59,15 +59,15 @@ def tune_batch_size(
         min_size: The first size to try. If it does not fit in memory, `LimitError`.
         max_size: The most to try. Sizes above the selected rows are left out.
         max_memory: A cap for the batches and the step, on their device. Default: what is free.
-        step: Called with each batch, and timed with it. Its memory is measured.
+        train_step: Called with each batch, and timed with it. Its memory is measured.
         seconds: How long to time each size, after a warm-up of half as long.
         progress: Called with the sizes tried and their total.
         options: The other arguments that the `Feed` will have. Leave out its ranks.
     """
     if ranks := options.keys() & {"rank", "world_size", "group"}:
         raise InvalidArgumentError(f"tuning times one rank's batches; leave out {min(ranks)}")
-    if step is not None and not callable(step):
-        raise InvalidArgumentError(f"step ({step!r}) must be a function that takes a batch")
+    if train_step is not None and not callable(train_step):
+        raise InvalidArgumentError(f"train_step ({train_step!r}) must be a function of a batch")
     seconds = arguments.seconds("seconds", seconds) or 1.0
     options["world_size"] = 1
     trials: list[Trial] = []
@@ -87,8 +87,8 @@ def tune_batch_size(
             try:
                 _require(size, max(footprint.nbytes(size), grown), cap)
                 with Feed(source, batch_size=size, **options) as feed, meter.watch():
-                    rate = _rows_per_second(feed, step, seconds, footprint.device)
-                memory = max(footprint.nbytes(size), meter.peak if step else 0)
+                    rate = _rows_per_second(feed, train_step, seconds, footprint.device)
+                memory = max(footprint.nbytes(size), meter.peak if train_step else 0)
                 _require(size, memory, cap)
             except Exception as error:
                 if not (trials and _is_out_of_memory(error)):

@@ -16,8 +16,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from actfeed_proto.errors import LimitError
 from actfeed_server.cache.chunks import ChunkCache, Pinned, Want
+from actfeed_server.limits import OverLimitError
 from actfeed_storage.sizes import format_size
 
 IDLE_SECONDS = 10.0
@@ -107,10 +107,11 @@ class Budget:
         with self.lock:
             if self._reserved + nbytes > self.limit:
                 held = f", of which {format_size(self._reserved)} is taken" * bool(self._reserved)
-                raise LimitError(
+                raise OverLimitError.of(
+                    "memory",
                     f"{what} needs {format_size(nbytes)} ({nbytes:,} bytes), but the daemon's "
                     f"memory budget is {format_size(self.limit)}{held}; raise --memory "
-                    "(memory= for a feed without a server) or ask for less"
+                    "(memory= for a feed without a server) or ask for less",
                 )
             self._reserved += nbytes
             self._promised += nbytes
