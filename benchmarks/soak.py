@@ -6,6 +6,7 @@ the threads, descriptors and memory that it started with. Linux only.
 
 import argparse
 import contextlib
+import faulthandler
 import itertools
 import multiprocessing
 import os
@@ -13,6 +14,7 @@ import random
 import re
 import resource
 import signal
+import sys
 import tempfile
 import time
 import warnings
@@ -71,6 +73,7 @@ def _shuffle(index: int) -> Shuffle:
 
 def client(index: int, address: str, board: Board) -> None:
     """Carries on from its last step. A wrong row or any error ends it with status 1."""
+    faulthandler.enable(sys.__stderr__)
     warnings.simplefilter("ignore", ActfeedWarning)  # Some windows are meant not to fit.
     with actfeed.Feed(
         "acts",
@@ -101,7 +104,7 @@ class Crowd:
     def __init__(self, plan: Plan, address: str) -> None:
         self.board = Board(plan.clients)
         self.faults = Counter[str]()
-        self.failures = 0
+        self.failures = Counter[str]()
         self._plan = plan
         self._address = address
         self._thaw_at: dict[int, float] = {}
@@ -136,7 +139,7 @@ class Crowd:
         deadline = time.monotonic() + 2 * max(_PAUSES)
         for process in self._processes:
             process.join(max(0, deadline - time.monotonic()))
-            self.failures += process.exitcode not in (0, -signal.SIGKILL)
+            self._judge(process)
 
     def close(self) -> None:
         for process in self._processes:
@@ -149,8 +152,12 @@ class Crowd:
                 del self._thaw_at[index]
                 _signal(process, signal.SIGCONT)
             if process.exitcode is not None:
-                self.failures += process.exitcode not in (0, -signal.SIGKILL)
+                self._judge(process)
                 self._processes[index] = self._start(index)
+
+    def _judge(self, process: BaseProcess) -> None:
+        if (status := process.exitcode) not in (0, -signal.SIGKILL):
+            self.failures["hung" if status is None else f"ended with status {status}"] += 1
 
     def _start(self, index: int) -> BaseProcess:
         self.board.leave[index] = False
@@ -239,6 +246,16 @@ def _capped_daemon(store: Path, plan: Plan) -> Iterator[tuple[DaemonProcess, str
             yield daemon, f"RLIMIT_DATA of {format_size(cap)}"
 
 
+def _refill_cache(daemon: DaemonProcess) -> None:
+    """A killed client leaves chunks that count as cached and were never read. Those take no
+    memory, so they would hide a leak of their size. One whole epoch replaces them.
+    """
+    window = actfeed.Window(rows=4096)
+    with actfeed.Feed("acts", server=daemon.address, arrays="x", shuffle=window) as feed:
+        for _ in feed:
+            pass
+
+
 def _settled(daemon: DaemonProcess, start: Level) -> list[Result]:
     deadline = time.monotonic() + _SETTLE_SECONDS
     while True:
@@ -263,9 +280,10 @@ def run(plan: Plan) -> list[Result]:
             log = store.with_name("log").read_text().splitlines()
             errors = [line for line in log if not re.search('"level": "(info|warning)"', line)]
             steps = list(crowd.board.steps)
-            faults = ", ".join(f"{count} {fault}" for fault, count in crowd.faults.items())
+            failed, events = crowd.failures.total(), crowd.failures + crowd.faults
+            faults = ", ".join(f"{count} {event}" for event, count in events.items())
             results = [
-                at_most("clients with a wrong row, an error or a hang", crowd.failures, 0, faults),
+                at_most("clients with a wrong row, an error or a hang", failed, 0, faults),
                 at_most("errors in the daemon's log", len(errors), 0, "".join(errors[:1])),
                 at_least("batches of the slowest client", min(steps), 1, f"{sum(steps):,} in all"),
             ]
@@ -274,6 +292,7 @@ def run(plan: Plan) -> list[Result]:
             peak = _status(daemon.process.pid, "VmHWM")
             over, detail = (peak - plan.memory) / 1e6, f"peak {format_size(peak)}, under {cap}"
             results.append(at_most("resident over --memory, MB", over, _OVERHEAD / 1e6, detail))
+            _refill_cache(daemon)
             return results + _settled(daemon, start)
 
 
