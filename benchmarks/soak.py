@@ -25,7 +25,6 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 import actfeed
 from actfeed_cli.scrape import scrape
@@ -43,7 +42,7 @@ _FREE_HEAP = 32 << 20  # What the daemon tells glibc that it may keep.
 _STACK_BYTES = 256 << 10
 _FAULTS = ("stall", "freeze", "kill", "reopen")
 _PAUSES = (1, 1, 5, 15, 75)  # The last two outlast an idle feed's lease, and gRPC's keepalive.
-_SETTLE_SECONDS = 30
+_SETTLE_SECONDS = 120  # gRPC ends a spare thread only after it has been idle for 20 s.
 _context = multiprocessing.get_context("forkserver")
 
 
@@ -189,7 +188,12 @@ class Level:
         used = metrics.by("actfeed_memory_used_bytes", "use")
         pools = metrics.by("actfeed_threads", "pool")
         threads = Counter({pool: int(n) for (pool,), n in pools.items() if pool != "other"})
-        threads["other"] = psutil.Process(pid).num_threads() - threads.total()
+        names = Counter[str]()
+        for task in Path(f"/proc/{pid}/task").iterdir():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                names[(task / "comm").read_text().strip()] += 1
+        threads["event_engine"] = names["event_engine"]  # gRPC's own pool.
+        threads["other"] = names.total() - threads.total()
         descriptors = Counter[str]()
         for link in Path(f"/proc/{pid}/fd").iterdir():
             with contextlib.suppress(FileNotFoundError):
