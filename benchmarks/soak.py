@@ -155,8 +155,12 @@ class Crowd:
                 self._processes[index] = self._start(index)
 
     def _judge(self, process: BaseProcess) -> None:
-        if (status := process.exitcode) not in (0, -signal.SIGKILL):
-            self.failures["hung" if status is None else f"ended with status {status}"] += 1
+        if (status := process.exitcode) is None:
+            self.failures["hung"] += 1
+        elif status > 0:
+            self.failures[f"ended with status {status}"] += 1
+        elif status not in (0, -signal.SIGKILL):
+            self.failures[f"ended by {signal.Signals(-status).name}"] += 1
 
     def _start(self, index: int) -> BaseProcess:
         self.board.leave[index] = False
