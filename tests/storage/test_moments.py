@@ -214,14 +214,15 @@ def test_the_cache_keeps_a_bounded_number_of_files(path, monkeypatch):
     assert len(os.listdir(path / "x/moments")) == 2
 
 
-def test_the_committed_moments_survive_commits_that_never_happen(path):
+def test_the_committed_moments_survive_later_commits_and_those_that_never_happen(path):
     committed = open_store(path).manifest
     save_moments(path, committed, "x", accumulated(rows_for(range(1000))))
     for rows in (1001, 1002, 1003):
         pending = committed.with_commit(rows, 0, [])
         save_moments(path, pending, "x", accumulated(rows_for(range(rows))))
-    assert len(list((path / "x").glob("moments-*"))) == 2
     assert load_accumulator(path, pending, "x").rows == 1003
     assert load_accumulator(path, committed.with_commit(1003, 0, ["diverged"]), "x") is None
+    for _ in range(3):
+        write_store(path, 10, mode="a", shard_rows=256)
     found = cached_moments(open_store(path), "x", 1000, Prefix(1000))
     assert_moments_of(found, rows_for(range(1000)))

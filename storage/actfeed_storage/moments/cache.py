@@ -15,7 +15,7 @@ from pathlib import Path
 from actfeed_proto.errors import Error
 from actfeed_storage.files import Files
 from actfeed_storage.local_files import LocalFiles
-from actfeed_storage.manifest import METADATA, Manifest, parse_manifest
+from actfeed_storage.manifest import Manifest
 from actfeed_storage.moments.accumulator import Accumulator
 from actfeed_storage.native import NativeStore
 from actfeed_storage.selection import Prefix, Selection
@@ -43,19 +43,11 @@ def moments_key(
 def save_moments(root: Path, manifest: Manifest, name: str, accumulator: Accumulator) -> None:
     """Keep the moments of all the rows of `manifest`, which is about to be committed.
 
-    Those of the commit before stay too, in case this one never happens.
+    Those of earlier commits stay, so that a feed pinned to one is normalised as it was then.
     """
-    files = LocalFiles(root)
-    key = _whole_key(files, manifest, name)
-    kept = {_GATHERED + key}
-    committed = parse_manifest(files.read(METADATA), files.name(METADATA))
-    if committed and name in committed.arrays:
-        kept.add(_GATHERED + _whole_key(files, committed, name))
     if accumulator.rows == manifest.head.rows:  # Otherwise they are computed when first needed.
+        key = _whole_key(LocalFiles(root), manifest, name)
         replace_file(root / name / (_GATHERED + key), _sealed(key, accumulator.to_bytes()))
-    for path in (root / name).glob(f"{_GATHERED}*"):
-        if path.name not in kept:
-            path.unlink(missing_ok=True)
 
 
 def load_accumulator(root: Path, manifest: Manifest, name: str) -> Accumulator | None:
