@@ -39,7 +39,13 @@ def shuffle_of(
     mode: Mode, rows: int | None, block_rows: int | None, lanes: int | None
 ) -> "Shuffle":
     """What `shuffle=` would be. Any of a window's fields asks for a window."""
-    from actfeed_storage.order.shuffle import Window, shuffle_from_fields
+    from actfeed_storage.order.shuffle import (
+        MAX_COUNT,
+        MAX_LANES,
+        Window,
+        shuffle_from_fields,
+        whole_number,
+    )
 
     if (rows, block_rows, lanes) == (None, None, None):
         return shuffle_from_fields(mode.value, 0, 0, 0)
@@ -48,4 +54,7 @@ def shuffle_of(
             f"--shuffle {mode.value} has no window; leave out --window-rows, --block-rows and "
             "--lanes, or use --shuffle window"
         )
+    for name, value in {"window_rows": rows, "block_rows": block_rows, "lanes": lanes}.items():
+        if value is not None:  # A Window's own check would name its field, not the flag.
+            whole_number(name, value, 1, MAX_LANES if name == "lanes" else MAX_COUNT)
     return Window(rows=rows, block_rows=block_rows, lanes=lanes)

@@ -73,8 +73,9 @@ class TensorBuffer:
         return itertools.islice(batches, whole_number("n_steps", n_steps, 0))
 
     def _epoch(self, rows: int) -> Iterator[torch.Tensor]:
-        order = torch.randperm(self.num_rows, generator=self._generator, device="cpu")
-        order = order[:rows].to(self._data.device)
+        with torch.inference_mode(False):  # The epoch may go on outside that mode.
+            order = torch.randperm(self.num_rows, generator=self._generator, device="cpu")
+            order = order[:rows].to(self._data.device)
         for start in range(0, rows, self._batch_size):
             places = order[start : start + self._batch_size]
             ids = places if self._ids is None else self._ids[places]

@@ -19,6 +19,7 @@ from actfeed._tensors import to_torch
 _Index = tuple[int, ...]
 
 
+@torch.inference_mode(False)
 def checkpointable(pieces: Pieces) -> torch.Tensor:
     """A tensor over the memory of `pieces.local` that carries the four fields."""
     local = pieces.local if isinstance(pieces.local, torch.Tensor) else to_torch(pieces.local)

@@ -12,7 +12,7 @@ OPTIONS = {"arrays": ["x", "row_id"], "batch_size": 96}
 
 
 def write_tokens(path, tokens, mode="x"):
-    with actfeed.Writer(path, mode) as writer:
+    with actfeed.Writer(path, mode, allow_nonfinite=True) as writer:
         writer.append({"x": rows_for(range(len(tokens)), 2), "token": tokens})
     return path
 
@@ -88,3 +88,11 @@ def test_bad_input_is_refused(stores, tmp_path):
     ]:
         with pytest.raises(actfeed.Error, match=message):
             actfeed.Aligned(given, **options)
+
+
+def test_nan_matches_nan_and_nothing_else(tmp_path):
+    a, b = (write_tokens(tmp_path / name, np.array([1, np.nan, 3])) for name in "ab")
+    actfeed.Aligned({"a": a, "b": b}).close()
+    for name, tokens, row in [("c", [1, 2, 3.0], 1), ("d", [1, np.nan, 4], 2)]:
+        with pytest.raises(MismatchError, match=f"in row {row},"):
+            actfeed.Aligned({"a": a, "b": write_tokens(tmp_path / name, np.array(tokens))})

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import mmap
 import sys
@@ -7,6 +8,7 @@ import torch
 
 import actfeed
 from actfeed._batch_size import suggest
+from actfeed._batch_size.footprint import Footprint
 from actfeed.errors import InvalidArgumentError, LimitError
 from tests.ranks import run_ranks
 from tests.support import ids_of, run_cli
@@ -152,3 +154,25 @@ def test_the_command_reports_each_size_and_calls_the_users_step(daemon, tmp_path
     assert "Recommended: 256" in out
     assert "Memory cut the search short" in out
     assert "give train:step" in run_cli(*command, "--train-step=my_training:nothing").err
+
+
+def test_the_gpu_estimate_counts_parcels_intermediates_and_the_pool(open_feed):
+    probe = open_feed(arrays="x", dtype="float16", prefetch=4)
+    probe._finish = dataclasses.replace(probe._finish, device=torch.device("cuda", 1))
+    finished, parcels, pool = ROW_BYTES // 2, 5 * (4 << 20), 22 << 20
+    per_row = 8 * finished + ROW_BYTES + 5 * ROW_BYTES
+    assert Footprint.of(probe).nbytes(1000) == 1000 * per_row + parcels + pool
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        *("--min-size=0", "--min-size=5000", "--max-size=3", "--seconds=0", "--prefetch=-1"),
+        *("--window-rows=0", "--block-rows=0", "--lanes=5000", "--device=abacus", "--subset="),
+        *("--memory=1GiB", "--server=http://host", "--max-memory=1KiB"),
+    ],
+)
+def test_the_command_names_its_own_flags(daemon, flag):
+    outcome = run_cli("tune", "acts", "--server", daemon.address, flag)
+    assert outcome.code
+    assert flag.split("=")[0] in outcome.err

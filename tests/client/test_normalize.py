@@ -3,9 +3,11 @@ import json
 import numpy as np
 import pytest
 import torch
+import zarr
 
 import actfeed
 from actfeed._feed import normalize
+from actfeed.errors import ActfeedWarning
 
 RNG = np.random.default_rng(0)
 ROWS = {
@@ -90,3 +92,84 @@ def test_a_large_subset_is_sampled_unless_exact_moments_are_asked_for(feed, monk
     assert train.factors["layer.0"] == actfeed.Factors.from_moments(sampled, "standardize")
     # Another rank, which opens later, must not pick up the exact ones.
     assert feed(subset=TRAIN, normalize="standardize").factors == train.factors
+
+
+@pytest.fixture
+def small_is_large(monkeypatch):
+    """`TRAIN` of one layer is just small enough to be exact."""
+    monkeypatch.setattr(normalize, "_EXACT_BYTES", 1500 * 32)
+    monkeypatch.setattr(normalize, "_SAMPLE_ROWS", 200)
+
+
+def factors_of(feed, **options):
+    return feed(normalize="standardize", **options).factors["layer.0"]
+
+
+@pytest.mark.usefixtures("small_is_large")
+def test_factors_do_not_depend_on_the_other_arrays(feed):
+    exact = actfeed.Factors.from_moments(feed(subset=TRAIN).moments(), "standardize")
+    for arrays in ["layer.0", [*ROWS, "row_id"], {"x": list(ROWS)}]:
+        assert factors_of(feed, subset=TRAIN, arrays=arrays) == exact
+
+
+@pytest.mark.usefixtures("small_is_large")
+def test_a_commit_keeps_its_exact_factors_however_its_rows_are_named(feed, tmp_path):
+    path, options = tmp_path / "items", {"source": tmp_path / "items"}
+    with actfeed.Writer(path) as writer:
+        writer.append(ROWS, lengths=[100] * 20)
+        writer.commit()
+        exact = factors_of(feed, **options)  # The store is not finished.
+    np.testing.assert_allclose(exact.shift, ROWS["layer.0"].astype("f8").mean(0))
+    for same in [
+        {},
+        {"subset": np.ones(2000, bool)},
+        {"where": "row_id >= 0"},
+        {"unit": "items"},
+        {"unit": "items", "subset": np.ones(20, bool)},
+    ]:
+        assert factors_of(feed, **options, **same) == exact
+    for _ in range(2):
+        with actfeed.Writer(path, "a") as writer:
+            writer.append({name: 2 * rows for name, rows in ROWS.items()}, lengths=[2000])
+    assert factors_of(feed, **options, store_rows=2000) == exact
+    assert factors_of(feed, **options, where="row_id < 2000") == exact
+    for file in path.glob("layer.0/moments-*"):
+        file.unlink()
+    with pytest.warns(ActfeedWarning, match="lacks its writer's moments"):
+        again = factors_of(feed, **options, store_rows=2000)
+    np.testing.assert_allclose(again.scale, exact.scale, rtol=1e-12)
+
+
+@pytest.mark.usefixtures("small_is_large")
+def test_factors_of_another_programs_store_do_not_depend_on_the_cache(feed, tmp_path):
+    path = tmp_path / "foreign.zarr"
+    zarr.open_group(path, mode="w").create_array("layer.0", data=ROWS["layer.0"], chunks=(64, 8))
+    before = factors_of(feed, source=path)
+    assert not feed(source=path).moments().sampled
+    assert factors_of(feed, source=path) == before
+    with actfeed.Mixture([path], weights=[1], batch_size=8, normalize="standardize") as mixture:
+        np.testing.assert_allclose(mixture.factors["layer.0"].scale, before.scale, rtol=1e-12)
+
+
+def test_a_state_keeps_its_factors_over_given_ones_and_nan_equals_nan(feed):
+    def given(shift):
+        return {"layer.0": actfeed.Factors(torch.tensor(shift), torch.tensor(1.0))}
+
+    assert given(np.nan) == given(np.nan) != given(1.0)
+    feed(normalize=given(np.nan)).load_state_dict(feed(normalize=given(np.nan)).state_dict())
+    resumed = feed(normalize=given(2.0))
+    with pytest.warns(ActfeedWarning, match="other normalize factors"):
+        resumed.load_state_dict(feed(normalize=given(1.0)).state_dict())
+    assert resumed.factors == given(1.0)
+
+
+def test_moments_take_a_column_and_explain_any_other_name(feed):
+    opened = feed(arrays={"stack": list(ROWS), "row_id": "row_id"})
+    assert opened.moments("weight").mean == pytest.approx(0.3)
+    for name, message in [
+        ("row_id", "is not stored"),
+        ("stack", r"key of the batch.*layer\.0.*layer\.1"),
+        ("absent", r"'absent'.*layer\.0"),
+    ]:
+        with pytest.raises(actfeed.Error, match=message):
+            opened.moments(name)

@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 import actfeed
 from actfeed._remote import private
+from actfeed.errors import ActfeedWarning
 from tests.ranks import run_ranks
 from tests.support import ids_of
 
@@ -59,3 +60,16 @@ def test_a_launchers_ranks_on_this_host_divide_the_budget(store, monkeypatch, va
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert budget_of(store, world_size=1) == MEMORY // ranks
+
+
+@pytest.mark.parametrize("variable", ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
+def test_tasks_that_would_get_the_same_rows_are_warned(open_feed, monkeypatch, variable):
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    open_feed()  # A batch script. Any warning would be an error here.
+    monkeypatch.setenv(variable, "1")
+    open_feed()
+    monkeypatch.setenv(variable, "4")
+    open_feed(world_size=1)
+    open_feed(rank=1, world_size=4)
+    with pytest.warns(ActfeedWarning, match=f"{variable} is 4.*same rows"):
+        open_feed()

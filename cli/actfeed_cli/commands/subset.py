@@ -31,6 +31,8 @@ def command(
     if delete == (where is not None):
         raise InvalidArgumentError("give either --where to make the subset, or --delete")
     if where is None:
+        if overwrite:
+            print("--overwrite has no effect with --delete.", file=sys.stderr)
         delete_subset(store, name)
         console().print(printable(f"Deleted subset {name!r}."))
         return

@@ -10,11 +10,19 @@ from typing import Any
 import torch
 
 from actfeed._feed.feed import Feed
+from actfeed._feed.stream import COPIED_PARCEL_BYTES
+from actfeed.sparse._neighbors import odd_kernel
 from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.spelling import option
 from actfeed_proto.wire import SPARE_SLOTS
+from actfeed_storage.dtypes import DTYPES
 from actfeed_storage.order.shuffle import whole_number
 
 _IN_HAND = 2  # A loop still holds its last batch while it takes the next.
+_UNRELEASED = 2  # A dropped batch is not reused until the GPU has finished the steps that read it.
+_POOL_BYTES = 22 << 20  # A stream's own pool grows in segments of 2 and 20 MiB.
+_VOXEL_BYTES = 16  # Four int32 coordinates.
+_VOXEL_WORK_BYTES = 160  # Coordinates and sort keys as int64, while they are checked and searched.
 
 
 @dataclass(frozen=True)
@@ -25,31 +33,54 @@ class Footprint:
     gpu: float
     device: torch.device | None
     """The CUDA device that batches go to, if any."""
+    gpu_fixed: int = 0
+    """What the GPU takes whatever the batch size."""
 
     @classmethod
     def of(cls, probe: Feed) -> "Footprint":
         finish, prefetch = probe._finish, probe._stream.options.prefetch
         rows = probe.num_rows / probe._count
-        stored = rows * probe._source.row_bytes
+        stored = probe._source.row_bytes
         host = stored * (prefetch + SPARE_SLOTS)
-        made = 0.0
-        if finish.device or finish.dtype or probe.factors:
-            sample = probe.gather([0])
-            tensors = sample.values() if isinstance(sample, Mapping) else [sample]
-            # One more batch is being made, and may pass through float32 on the way.
-            made = rows * sum(x.nbytes * (prefetch + _IN_HAND) + 4 * x.numel() for x in tensors)
-        if finish.device and finish.device.type == "cuda":
-            return cls(host + stored, made + stored, finish.device)
-        return cls(host + made, 0, None)
+        finished = values = working = 0
+        outputs = probe._source.info.outputs
+        for output, scaling in zip(outputs, probe._delivery.scalings, strict=False):
+            count = math.prod(output.row_shape)
+            values += count
+            dtype = finish.dtype if scaling and finish.dtype else DTYPES[output.dtype]
+            finished += count * dtype.itemsize
+            if scaling and scaling.copies:
+                # A close look for overflow takes three more copies, and a few masks.
+                working += count * scaling.work.itemsize * (5 if scaling.checks else 1)
+        if not (finish.device and finish.device.type == "cuda"):
+            if finish.device or finish.dtype or probe.factors:
+                # One more batch is being made, and may pass through float32 on the way.
+                host += finished * (prefetch + _IN_HAND) + 4 * values
+            return cls(rows * host, 0, None)
+        if probe._opened.has_coords:
+            kernels = (odd_kernel(each.get("kernel_size", 3)) for each in finish.neighbor_maps)
+            maps = sum(16 * math.prod(kernel) for kernel in kernels)  # A table, and its pairs.
+            finished += _VOXEL_BYTES + maps
+            working += _VOXEL_WORK_BYTES + maps
+        gpu = finished * (prefetch + _IN_HAND + _UNRELEASED) + stored + working
+        # Small batches come several to a parcel: those in the queue, and the one being used up.
+        parcels = (prefetch + 1) * COPIED_PARCEL_BYTES * finished // stored if prefetch else 0
+        pinned = 2 * stored  # torch rounds a pinned buffer up to a power of two.
+        fixed = parcels + _POOL_BYTES * len(outputs)
+        return cls(rows * (host + pinned), rows * gpu, finish.device, fixed)
 
     def nbytes(self, rows: int) -> int:
         """What batches of `rows` take on the device that they go to."""
-        return math.ceil(rows * (self.gpu if self.device else self.host))
+        return math.ceil(rows * (self.gpu if self.device else self.host)) + self.gpu_fixed
 
 
 def free_gpu_memory(device: torch.device) -> int:
-    """Blocks that torch has cached but is not using count as free."""
+    """Blocks that torch has cached but is not using count as free, unless they share a segment.
+
+    Only a whole segment can pass from the training stream's pool to the feed's.
+    """
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    cached -= torch.cuda.memory_stats(device).get("inactive_split_bytes.all.current", 0)
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
@@ -65,7 +96,7 @@ def open_probe(
     with Feed(source, batch_size=1, **options) as probe:
         if min_size > probe._count:
             raise InvalidArgumentError(
-                f"min_size ({min_size:,}) is larger than the {probe._count:,} {probe._unit} that "
-                "are selected; lower it or widen the subset"
+                f"{option('min_size')} ({min_size:,}) is larger than the {probe._count:,} "
+                f"{probe._unit} that are selected; lower it or widen the subset"
             )
         yield probe, range(min_size, min(max_size, probe._count) + 1)

@@ -24,6 +24,7 @@ class _Claim(NamedTuple):
     memory: str
     available: int
     row_bytes: float
+    fixed: int = 0
 
 
 def suggest_batch_size(
@@ -69,18 +70,20 @@ def suggest_batch_size(
     own = [_Claim(f"host {host}", available_memory(), footprint.host + (0 if gpu else extra))]
     if gpu:
         name = f"GPU {torch.cuda.get_device_properties(gpu).uuid}"
-        own.append(_Claim(name, free_gpu_memory(gpu), footprint.gpu + extra))
+        own.append(_Claim(name, free_gpu_memory(gpu), footprint.gpu + extra, footprint.gpu_fixed))
     # The whole job agrees, not only `group`: tensor-parallel ranks need equal batches too.
     claims = [claim for mine in (current_team() if in_job else ALONE).share(own) for claim in mine]
     sharers = Counter(claim.memory for claim in claims)
 
     def fitting_rows(claim: _Claim) -> int:
-        return int(fraction * claim.available / sharers[claim.memory] / claim.row_bytes)
+        share = fraction * claim.available / sharers[claim.memory]
+        return int((share - claim.fixed) / claim.row_bytes)
 
     tightest = min(claims, key=fitting_rows)
     size = min(sizes[-1], fitting_rows(tightest) * ranks)
     if size < sizes[0]:
-        needed = -(-sizes[0] // ranks) * tightest.row_bytes * sharers[tightest.memory]
+        needed = -(-sizes[0] // ranks) * tightest.row_bytes + tightest.fixed
+        needed *= sharers[tightest.memory]
         raise LimitError(
             f"batches of min_size ({sizes[0]:,}) take {format_size(needed)} on {tightest.memory}, "
             f"more than {fraction:g} of the {format_size(tightest.available)} available; "

@@ -16,6 +16,7 @@ from actfeed._batch_size.footprint import Footprint, free_gpu_memory, open_probe
 from actfeed._feed import arguments
 from actfeed._feed.feed import Feed
 from actfeed_proto.errors import InvalidArgumentError, LimitError
+from actfeed_proto.spelling import option
 from actfeed_storage.sizes import available_memory, format_size, parse_size
 
 Step = Callable[[Any], object]
@@ -67,13 +68,16 @@ def tune_batch_size(
     if ranks := options.keys() & {"rank", "world_size", "group"}:
         raise InvalidArgumentError(f"tuning times one rank's batches; leave out {min(ranks)}")
     if train_step is not None and not callable(train_step):
-        raise InvalidArgumentError(f"train_step ({train_step!r}) must be a function of a batch")
+        raise InvalidArgumentError(
+            f"{option('train_step')} ({train_step!r}) must be a function of a batch"
+        )
     seconds = arguments.seconds("seconds", seconds) or 1.0
     options["world_size"] = 1
     trials: list[Trial] = []
     # The probe stays open so that a private daemon keeps its cache from one size to the next.
     with open_probe(source, min_size, max_size, options) as (probe, allowed):
         options["normalize"] = probe.factors or None
+        options["device"] = probe._finish.device  # The step may change the current one.
         sizes = [allowed[0] << n for n in range((allowed[-1] // allowed[0]).bit_length())]
         footprint = Footprint.of(probe)
         cap = free_gpu_memory(footprint.device) if footprint.device else available_memory()
@@ -106,7 +110,8 @@ def _require(size: int, needed: int, cap: int) -> None:
     if needed > cap:
         raise LimitError(
             f"batches of {size:,} take {format_size(needed)}, but there is only "
-            f"{format_size(cap)} for them; start from a smaller size, or allow more memory"
+            f"{format_size(cap)} for them; lower {option('min_size')}, or raise "
+            f"{option('max_memory')} if that is the limit"
         )
 
 

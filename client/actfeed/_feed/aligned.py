@@ -61,6 +61,7 @@ class Aligned(Combined):
                     if self._stores:  # The default window differs with a store's width.
                         own["shuffle"] = self.shuffle
                     self._stores[key] = Feed(**own, batch_size=batch_size)
+            self._note_overridden(stores.values(), options)
             _require_one_order({key: feed.state_dict() for key, feed in self._stores.items()})
             if columns:
                 require_match(arguments, columns, self._first._source.spec.store_rows)

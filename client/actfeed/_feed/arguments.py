@@ -1,19 +1,38 @@
 """Checks on a feed's simple arguments."""
 
+import inspect
 import math
 import numbers
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.errors import ActfeedWarning, InvalidArgumentError
+from actfeed_proto.spelling import option
 from actfeed_storage.store import listing
 
 _URL_SCHEMES = ("http://", "https://", "grpc://", "grpcs://", "tcp://")
 
 
+class DerivedSeed(int):
+    """A seed that the caller did not give, so it is no mistake if it has no effect."""
+
+
+def warn(message: str) -> None:
+    """The warning points at the caller's own line, however deep in actfeed it arises."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("actfeed."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, ActfeedWarning, stacklevel=level)
+
+
+def no_effect(name: str, reason: str) -> None:
+    warn(f"{option(name + '=')} has no effect, because {reason}; leave it out")
+
+
 def choice(name: str, value: object, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise InvalidArgumentError(f"{name} ({value!r}) must be one of {listing(choices)}")
+        raise InvalidArgumentError(f"{option(name)} ({value!r}) must be one of {listing(choices)}")
     return value
 
 
@@ -22,7 +41,7 @@ def text(name: str, value: object) -> str:
     if value is None:
         return ""
     if not isinstance(value, str) or value.encode(errors="ignore").decode() != value:
-        raise InvalidArgumentError(f"{name} ({value!r}) must be text that UTF-8 can hold")
+        raise InvalidArgumentError(f"{option(name)} ({value!r}) must be text that UTF-8 can hold")
     return value
 
 
@@ -30,7 +49,9 @@ def seconds(name: str, value: object) -> float | None:
     if value is None:
         return None
     if not isinstance(value, numbers.Real) or math.isnan(value) or value <= 0:
-        raise InvalidArgumentError(f"{name} ({value!r}) must be a positive number of seconds")
+        raise InvalidArgumentError(
+            f"{option(name)} ({value!r}) must be a positive number of seconds"
+        )
     return float(value)
 
 
@@ -41,15 +62,18 @@ def addresses(server: object, memory: object) -> list[str]:
     listed: list[Any] = list(server) if isinstance(server, list | tuple) else [server]
     if not listed or not all(isinstance(address, str) and address.strip() for address in listed):
         raise InvalidArgumentError(
-            f"server ({server!r}) must be an address such as 'host:7440', or a list of them"
+            f"{option('server')} ({server!r}) must be an address such as 'host:7440', "
+            "or a list of them"
         )
     if any(address.strip().lower().startswith(_URL_SCHEMES) for address in listed):
         raise InvalidArgumentError(
-            f"server ({server!r}) must be 'host:port', not a URL; to encrypt, give tls="
+            f"{option('server')} ({server!r}) must be 'host:port', not a URL; "
+            "to encrypt, give a Feed tls="
         )
     if memory is not None:
         raise InvalidArgumentError(
-            "memory is the private daemon's budget; with server=, use `actfeed serve --memory`"
+            f"{option('memory')} is the private daemon's budget; with {option('server=')}, "
+            "use `actfeed serve --memory`"
         )
     return list(dict.fromkeys(address.strip() for address in listed))
 

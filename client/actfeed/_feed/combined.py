@@ -5,9 +5,10 @@ import hashlib
 import inspect
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from actfeed._feed.arguments import no_effect
 from actfeed._feed.feed import Feed
 from actfeed._feed.ranks import resolve_ranks
 from actfeed._feed.state import STATE_VERSION, require_version
@@ -81,6 +82,11 @@ class Combined(Steps):
     @property
     def _feeds(self) -> list[Feed]:
         return [feed for member in self._members for feed in feeds_of(member)]
+
+    def _note_overridden(self, members: Collection[Member], given: Iterable[str]) -> None:
+        for name in given:
+            if all(isinstance(member, Mapping) and name in member for member in members):
+                no_effect(name, "every source has its own")
 
     def _check_lendable(self) -> None:
         for member in self._members:

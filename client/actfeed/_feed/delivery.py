@@ -8,9 +8,13 @@ from typing import Any
 import torch
 
 from actfeed import sparse
+from actfeed._feed.arguments import warn
 from actfeed._feed.normalize import Factors
+from actfeed._feed.ranks import local_rank
+from actfeed._feed.scaling import Scaling
 from actfeed._tensors import to_torch
 from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.spelling import option
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_storage.dtypes import Array, Ids, float_name
 
@@ -35,14 +39,22 @@ def checked_device(device: Any) -> torch.device | None:
         resolved = torch.empty(0, device="cpu" if device is None else device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise InvalidArgumentError(
-            f"device ({device!r}) cannot be used: {str(error).splitlines()[0]}; choose another"
+            f"{option('device')} ({device!r}) cannot be used: {str(error).splitlines()[0]}; "
+            "choose another"
         ) from error
+    unnumbered = str(device) == "cuda" and resolved.index == 0
+    if unnumbered and local_rank() and torch.cuda.device_count() > 1:
+        warn(
+            f"local rank {local_rank()} puts its batches on GPU 0, its current device; call "
+            "torch.cuda.set_device before opening the feed, or give the device's index"
+        )
     return None if resolved.type == "cpu" else resolved
 
 
 class Delivery:
     """Called on the prefetch thread, except for `hand_over`."""
 
+    @torch.inference_mode(False)
     def __init__(
         self, finish: Finish, info: pb.FeedInfo, factors: Mapping[str, Factors], has_coords: bool
     ) -> None:
@@ -52,18 +64,20 @@ class Delivery:
         self._stream = torch.cuda.Stream(finish.device) if on_cuda else None
         outputs = list(zip(info.spec.outputs, info.outputs, strict=True))
         with self._on_side_stream():
-            self._scalings = [
-                _Scaling(spec, output, factors, finish) if output.activation else None
+            self.scalings = [
+                Scaling(spec, output, factors, finish.dtype, finish.device)
+                if output.activation
+                else None
                 for spec, output in outputs[: len(outputs) - has_coords]
             ]
-        self.copies = finish.device is not None or any(s and s.copies for s in self._scalings)
+        self.copies = finish.device is not None or any(s and s.copies for s in self.scalings)
         """Whether a finished batch takes memory of its own, outside its parcel."""
 
     def __call__(self, arrays: list[Array], lengths: Ids | None) -> Any:
         with self._on_side_stream():
             values: list[Any] = [
                 scaling(self._moved(array)) if scaling else self._moved(array)
-                for array, scaling in zip(arrays, self._scalings, strict=False)
+                for array, scaling in zip(arrays, self.scalings, strict=False)
             ]
             if lengths is not None:
                 values = self._as_items(values, lengths, arrays[-1])
@@ -91,6 +105,9 @@ class Delivery:
         if not self._stream:
             return contextlib.nullcontext()
         stack = contextlib.ExitStack()
+        # A new thread's current device is GPU 0. Pinning there, or going back to its stream on
+        # the way out, would open a context on it from every rank.
+        stack.enter_context(torch.cuda.device(self._finish.device))
         stack.enter_context(torch.cuda.stream(self._stream))
         stack.callback(self._stream.synchronize)  # This thread waits, so the caller need not.
         return stack
@@ -105,40 +122,9 @@ class Delivery:
         layout = sparse.VarLenTensor.layout_from_seqlen(lengths)
         if not self._has_coords:
             return [sparse.VarLenTensor(rows, layout) for rows in feats]
-        item = torch.repeat_interleave(torch.tensor(lengths))
+        item = torch.repeat_interleave(torch.tensor(lengths, device="cpu"))
         located = torch.cat([item[:, None], to_torch(coords).long()], dim=1)
         voxels = sparse.SparseTensor(feats[0], located.to(feats[0].device), layout)
         for arguments in self._finish.neighbor_maps:
             sparse.neighbor_map(voxels, **arguments)
         return [voxels, *map(voxels.replace, feats[1:])]
-
-
-class _Scaling:
-    """Normalises and casts one output of activations."""
-
-    def __init__(
-        self, spec: pb.Output, output: pb.ArrayInfo, factors: Mapping[str, Factors], finish: Finish
-    ) -> None:
-        stored = getattr(torch, output.dtype)
-        self._dtype = finish.dtype or stored
-        self._work = torch.float64 if torch.float64 in (stored, self._dtype) else torch.float32
-        self.copies = bool(factors) or self._dtype != stored
-        self._shift = self._scale = None
-        if factors:
-            shape = tuple(output.row_shape[spec.stacked :])
-
-            def per_value(parts: list[torch.Tensor]) -> torch.Tensor:
-                whole = torch.stack([part.expand(shape) for part in parts])
-                return whole.reshape(tuple(output.row_shape)).to(finish.device, self._work)
-
-            self._scale = per_value([factors[name].scale for name in spec.arrays])
-            if any(factors[name].shift.any() for name in spec.arrays):
-                self._shift = per_value([factors[name].shift for name in spec.arrays])
-
-    def __call__(self, rows: torch.Tensor) -> torch.Tensor:
-        if self._scale is not None:
-            rows = rows.to(self._work)  # The batch is this thread's own, so it may change in place.
-            if self._shift is not None:
-                rows -= self._shift
-            rows *= self._scale
-        return rows if rows.dtype == self._dtype else rows.to(self._dtype)

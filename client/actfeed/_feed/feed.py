@@ -2,7 +2,6 @@
 
 import logging
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
@@ -23,13 +22,13 @@ from actfeed._remote.private import PrivateDaemon
 from actfeed._remote.replicas import Replicas
 from actfeed._remote.source import Source
 from actfeed._tensors import to_numpy
-from actfeed_proto.errors import ActfeedWarning, InvalidArgumentError
+from actfeed_proto.errors import InvalidArgumentError, NotFoundError
 from actfeed_storage.moments import Moments
 from actfeed_storage.order.rows import Position, Share
 from actfeed_storage.order.shuffle import Shuffle, checked_shuffle, whole_number
 from actfeed_storage.selection import checked_ids
 from actfeed_storage.sizes import parse_size
-from actfeed_storage.store import listing
+from actfeed_storage.store import ROW_ID, listing
 
 logger = logging.getLogger("actfeed")
 
@@ -141,6 +140,12 @@ class Feed(Steps):
         )
         timeout, credentials = arguments.seconds("timeout", timeout), Credentials(token, tls)
         self._normalize = "given" if isinstance(normalize, Mapping) else normalize or "none"
+        if seed and shuffle is False and not isinstance(seed, arguments.DerivedSeed):
+            arguments.no_effect("seed", "the rows are not shuffled")
+        for unused, value in {"name": name, "token": token, "tls": tls}.items():
+            if value and not addresses:
+                arguments.no_effect(unused, "it is for the daemon at server=, and there is none")
+                credentials = Credentials()
 
         budget = None if memory is None else parse_size(memory)
         daemon = None if addresses else PrivateDaemon(budget, ranks_on_this_host(self.world_size))
@@ -155,7 +160,9 @@ class Feed(Steps):
                 raise InvalidArgumentError('neighbor_maps needs unit="items" and a `coords` array')
             self._use(opened.source, resolve_factors(normalize, opened.source, opened.store))
             for advice in opened.source.info.advice:
-                warnings.warn(advice, ActfeedWarning, stacklevel=2)
+                arguments.warn(advice)
+            if dtype is not None and not activation_arrays(opened.source.info):
+                arguments.no_effect("dtype", "no floating-point activation array is read")
         except BaseException:
             self.close()
             raise
@@ -185,11 +192,13 @@ class Feed(Steps):
         """What `normalize` does to each array, to fold into an SAE or give to another feed."""
         return dict(self._factors)
 
+    @torch.inference_mode(False)
     def row_ids(self, step: int) -> torch.Tensor:
         """The row ids of a step, over all ranks. Nothing is read, and the feed does not move."""
         self._stream.check_open()
         return torch.from_numpy(self._source.row_ids(*self._position_of(step)))
 
+    @torch.inference_mode(False)
     def gather(self, row_ids: Any) -> Any:
         """These rows of the store, in this order, in the form of a batch of rows."""
         self._stream.check_open()
@@ -211,7 +220,21 @@ class Feed(Steps):
                 raise InvalidArgumentError(f"name the array; the feed reads {listing(names)}")
             (array,) = names
         rows = 0 if sample is None else whole_number("sample", sample, 1)
-        moments = self._source.moments(arguments.text("array", array), rows)
+        if array == ROW_ID:
+            raise InvalidArgumentError(
+                f"{ROW_ID!r} numbers the rows and is not stored, so it has no moments; "
+                "name an array or a column"
+            )
+        try:
+            moments = self._source.of_rows().moments(arguments.text("array", array), rows)
+        except NotFoundError:
+            outputs = self._request.outputs
+            if output := dict(zip(outputs.keys or (), outputs.specs, strict=False)).get(array):
+                raise NotFoundError(
+                    f"{array!r} is a key of the batch, not a stored array; "
+                    f"name what it holds: {listing(output.arrays)}"
+                ) from None
+            raise
         assert moments is not None
         return moments
 

@@ -60,9 +60,12 @@ def require_match(
 def _compare(column: str, values: Mapping[str, Any], first_row: int) -> None:
     (first_key, first), *others = values.items()
     for key, other in others:
-        if np.array_equal(first, other):
-            continue
-        row = 0 if first.shape != other.shape else int(np.nonzero(first != other)[0][0])
+        row = 0
+        if first.shape == other.shape:
+            differs = (first != other) & ((first == first) | (other == other))  # NaN matches NaN.
+            if not differs.any():
+                continue
+            row = int(np.nonzero(differs)[0][0])
         raise MismatchError(
             f"the stores are not aligned: in row {first_row + row:,}, {column!r} is {first[row]} "
             f"in {first_key!r} and {other[row]} in {key!r}; harvest both from the same text, "

@@ -8,6 +8,7 @@ import torch
 
 from actfeed._feed import blend
 from actfeed._feed.aligned import Aligned
+from actfeed._feed.arguments import DerivedSeed, no_effect
 from actfeed._feed.combined import (
     WHOLE_ONLY,
     Combined,
@@ -47,6 +48,7 @@ class Mixture(Combined):
         counts: The rows from each source in a step, over all ranks.
     """
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         sources: Sequence[Member],
@@ -70,14 +72,17 @@ class Mixture(Combined):
         try:
             for index, source in enumerate(sources):
                 with blaming(f"source {index}"):
-                    self._open(index, source, derive_key(seed, index), mine)
+                    self._open(index, source, DerivedSeed(derive_key(seed, index)), mine)
             self._require_one_form()
+            self._note_overridden(sources, [*options, "seed"] if seed else options)
+            if seed and not any(feed.shuffle for feed in self._feeds):
+                no_effect("seed", "no source is shuffled")
             if isinstance(mode := options.get("normalize"), str):
                 self._normalize_together(mode)
         except BaseException:
             self.close()
             raise
-        device, ids = self._feeds[0]._finish.device, self._layout[mine.start : mine.stop]
+        device, ids = self._feeds[0]._finish.device or "cpu", self._layout[mine.start : mine.stop]
         self._ids = torch.tensor(ids, device=device)
         self._places = [
             torch.tensor(np.flatnonzero(ids == index), device=device)
@@ -89,9 +94,11 @@ class Mixture(Combined):
         """What `normalize` does to every source, under the first one's array names."""
         return self._sources[0].factors
 
+    @torch.inference_mode(False)
     def row_ids(self, step: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The source id and the row id of each row of a step, over all ranks."""
-        ids, layout = torch.empty(self._batch_size, dtype=torch.int64), torch.tensor(self._layout)
+        layout = torch.tensor(self._layout, device="cpu")
+        ids = layout.clone()
         for index, source in enumerate(self._sources):
             ids[layout == index] = source.row_ids(step)
         return layout, ids
@@ -164,6 +171,7 @@ class Mixture(Combined):
             for feed, own in zip(feeds, factors, strict=True):
                 feed._use(feed._source, own)
 
+    @torch.inference_mode(False)
     def _batch_at(self, position: Position) -> Any:
         step = self._step_at(position)
         batch = self._joined([s._batch_at(s._position_of(step)) for s in self._sources])

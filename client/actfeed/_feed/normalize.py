@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from actfeed._feed.arguments import warn
 from actfeed._remote.source import Source
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.v1 import actfeed_pb2 as pb
+from actfeed_storage.dtypes import DTYPES
 from actfeed_storage.moments import Moments
+from actfeed_storage.selection import Prefix
 from actfeed_storage.store import listing
 
 MODES = ("unit_mean_squared_norm", "mean_norm_sqrt_d", "standardize")
@@ -43,17 +46,20 @@ class Factors:
                 "cannot normalize rows that hold NaN or infinity; leave them out with where="
             )
         # What never varies is left unscaled.
-        return cls(torch.tensor(shift), torch.tensor(1 / np.where(spread > 0, spread, 1)))
+        return cls(_float64(shift), _float64(1 / np.where(spread > 0, spread, 1)))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Factors) and self._to_state() == other._to_state()
+        if not isinstance(other, Factors):
+            return False
+        pairs = zip(self._to_state().values(), other._to_state().values(), strict=True)
+        return all(np.array_equal(mine, theirs, equal_nan=True) for mine, theirs in pairs)
 
     def _to_state(self) -> dict[str, Any]:
         return {"shift": self.shift.tolist(), "scale": self.scale.tolist()}
 
     @classmethod
     def _from_state(cls, state: Mapping[str, Any]) -> "Factors":
-        return cls(*(torch.tensor(state[key], dtype=torch.float64) for key in ("shift", "scale")))
+        return cls(_float64(state["shift"]), _float64(state["scale"]))
 
 
 Normalize = str | Mapping[str, Factors] | None
@@ -87,15 +93,34 @@ def resolve_factors(
 
 
 def default_moments(source: Source, store: pb.StoreInfo, name: str) -> Moments:
-    """Exact where that is cheap, else a sample, by a rule on which all ranks agree."""
-    spec, info = source.spec, source.info
-    moments = None
-    if store.finished and info.rows == store.rows and not (spec.where or spec.WhichOneof("subset")):
-        moments = source.moments(name, cached_only=True)
-    exact = info.rows * source.row_bytes <= _EXACT_BYTES
-    moments = moments or source.moments(name, 0 if exact else _SAMPLE_ROWS)
+    """Exact or sampled by the array and the selected rows alone, never by what is cached."""
+    row_bytes = next(
+        math.prod(output.row_shape[spec.stacked :]) * DTYPES[output.dtype].itemsize
+        for spec, output in zip(source.spec.outputs, source.info.outputs, strict=True)
+        if name in spec.arrays
+    )
+    source = source.of_rows()
+    rows, sample = source.info.rows, 0
+    if rows * row_bytes > _EXACT_BYTES:
+        if rows not in store.commits or source.info.selection != Prefix(rows).digest:
+            sample = _SAMPLE_ROWS
+        elif gathered := source.moments(name, cached_only=True):
+            return gathered
+        else:
+            warn(
+                f"the store lacks its writer's moments of {name!r} over {rows:,} rows, so those "
+                "rows are read once, now; to open sooner, give normalize= the "
+                f"Factors.from_moments of a feed's moments(sample={_SAMPLE_ROWS})"
+            )
+    moments = source.moments(name, sample)
     assert moments is not None
     return moments
+
+
+@torch.inference_mode(False)
+def _float64(values: Any) -> torch.Tensor:
+    """A plain tensor, whatever torch's defaults and modes are."""
+    return torch.as_tensor(values, dtype=torch.float64, device="cpu").detach().clone()
 
 
 def _given(factors: Mapping[str, Factors], name: str, shape: tuple[int, ...]) -> Factors:
@@ -105,9 +130,7 @@ def _given(factors: Mapping[str, Factors], name: str, shape: tuple[int, ...]) ->
             f"normalize has no Factors for array {name!r}, only keys {listing(map(str, factors))}; "
             "pass the `factors` of a feed that reads it and has a normalize= of its own"
         )
-    parts = [
-        torch.as_tensor(part, dtype=torch.float64).cpu() for part in (found.shift, found.scale)
-    ]
+    parts = [_float64(found.shift), _float64(found.scale)]
     for part in parts:
         sizes = zip(part.shape[::-1], shape[::-1], strict=False)
         if part.ndim > len(shape) or any(size not in (1, full) for size, full in sizes):

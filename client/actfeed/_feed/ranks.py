@@ -8,8 +8,14 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from actfeed._feed.arguments import warn
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.order.shuffle import whole_number
+
+# MPI's come first, because mpirun may itself start through srun. A batch script has Slurm's
+# SLURM_NTASKS too, but only the tasks of an srun have a step.
+_TASKS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 
 
 def resolve_ranks(rank: int | None, world_size: int | None, group: Any) -> tuple[int, int]:
@@ -39,6 +45,13 @@ def resolve_ranks(rank: int | None, world_size: int | None, group: Any) -> tuple
                 "get the same rows; call init_process_group first, or give rank and world_size "
                 "(world_size=1 for a feed that only one rank reads)"
             )
+        variable = _first_set(_TASKS)
+        if rank is None and _number(variable) > 1:
+            warn(
+                f"{variable} is {_number(variable)}, but there is no process group, so every task "
+                "gets the same rows; call init_process_group first, or give rank and world_size "
+                "(world_size=1 if each task is a run of its own)"
+            )
         rank, world_size = rank or 0, 1
     world_size = whole_number("world_size", world_size, 1)
     if rank is None:
@@ -66,6 +79,15 @@ def ranks_on_this_host(world_size: int) -> int:
     # `mp.spawn` does not say where the ranks run, so all of them may be here.
     joined = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
     return max(launched, joined, _number("WORLD_SIZE"), world_size if spawned else 1)
+
+
+def local_rank() -> int:
+    """This process's place on its host, if a launcher says."""
+    return _number(_first_set(_LOCAL_RANKS))
+
+
+def _first_set(variables: tuple[str, ...]) -> str:
+    return next(filter(os.environ.get, variables), variables[0])
 
 
 def _number(variable: str) -> int:

@@ -11,6 +11,7 @@ from actfeed._remote.replicas import Replicas
 from actfeed._remote.source import Source
 from actfeed._tensors import to_numpy
 from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.spelling import option
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_proto.wire import shuffle_message
 from actfeed_storage.order.shuffle import Shuffle, shuffle_to_fields
@@ -121,7 +122,9 @@ def open_request(replicas: Replicas, request: Request, subset: Any, world_size: 
     selection = None
     if isinstance(subset, str):
         if not subset:
-            raise InvalidArgumentError("subset is empty text; give a stored subset's name, or None")
+            raise InvalidArgumentError(
+                f"{option('subset')} is empty text; give a stored subset's name, or leave it out"
+            )
         spec.subset_name = subset
     elif subset is not None:
         values = to_numpy(sorted(subset) if isinstance(subset, set) else subset, "subset")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from actfeed._feed.arguments import warn
 from actfeed._feed.normalize import Factors
 from actfeed._feed.request import Opened, Request, open_pinned
 from actfeed._remote.source import Source
@@ -114,10 +115,6 @@ def repinned(saved: State, current: State, request: Request, opened: Opened) -> 
         _require_equal("shuffle", saved.shuffle, request.shuffle)
     if missing := current.factors.keys() - saved.factors.keys():
         raise MismatchError(f"the state has no factors for {listing(missing)}; read its own arrays")
-    if saved.normalize == "given" and any(
-        saved.factors[n] != f for n, f in current.factors.items()
-    ):
-        raise MismatchError("the state was saved with other normalize factors; pass the same ones")
 
     spec = pb.FeedSpec()
     spec.CopyFrom(opened.source.spec)
@@ -135,6 +132,13 @@ def repinned(saved: State, current: State, request: Request, opened: Opened) -> 
             f"feed has {source.info.count:,}); give the same subset and where"
         )
     whole_number("the state's batch", saved.position.batch, 0, source.batch_count - 1)
+    if saved.normalize == "given" and any(
+        saved.factors[n] != f for n, f in current.factors.items()
+    ):
+        warn(
+            "the state was saved with other normalize factors, and the feed now uses those; "
+            "pass the same ones, such as a feed's `factors` once it has loaded its own state"
+        )
     return source
 
 

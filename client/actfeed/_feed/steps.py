@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 from actfeed._feed import workers
 from actfeed._pieces import Pieces
 from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.spelling import option
 from actfeed_storage.order.rows import Position, Share
 from actfeed_storage.order.shuffle import whole_number
 
@@ -19,8 +20,8 @@ from actfeed_storage.order.shuffle import whole_number
 def require_full_batch(batch_size: int, count: int, unit: str = "rows") -> None:
     if batch_size > count:
         raise InvalidArgumentError(
-            f"batch_size ({batch_size}) is larger than the {count:,} {unit} that are selected; "
-            "lower it or widen the subset"
+            f"{option('batch_size')} ({batch_size}) is larger than the {count:,} {unit} that are "
+            "selected; lower it or widen the subset"
         )
 
 

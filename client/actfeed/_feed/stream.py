@@ -5,20 +5,20 @@ import dataclasses
 import os
 import threading
 import time
-import warnings
 import weakref
 from typing import Any, TypedDict
 
+from actfeed._feed.arguments import warn
 from actfeed._feed.delivery import Delivery
 from actfeed._feed.workers import elsewhere_error
 from actfeed._remote.prefetch import Prefetcher, StreamOptions, Tally
 from actfeed._remote.private import PrivateDaemon
 from actfeed._remote.source import Source
-from actfeed_proto.errors import ActfeedWarning, InvalidArgumentError
+from actfeed_proto.errors import Error, InvalidArgumentError
 from actfeed_storage.order.rows import Position, Share
 
 _PARCEL_BATCHES = 64
-_COPIED_PARCEL_BYTES = 8 << 20  # Its batches are all finished ahead of time, perhaps onto a GPU.
+COPIED_PARCEL_BYTES = 8 << 20  # Its batches are all finished ahead of time, perhaps onto a GPU.
 
 
 class Stats(TypedDict):
@@ -66,6 +66,8 @@ class BatchStream:
                 self.check_open()  # A DataLoader's relay thread may have raced with `close`.
             while (batch := prefetcher.get(step, self._warn)).position != position:
                 pass
+            if isinstance(batch.value, Error):
+                raise batch.value
             self._expected = position.advanced(1, count)
         except BaseException:
             self.reset()  # Ctrl-C may have come between taking a batch and counting it.
@@ -125,12 +127,12 @@ class BatchStream:
             return _PARCEL_BATCHES
         own = len(self.options.share.of(source.spec.batch_size))
         rows = own * source.info.rows // max(1, source.info.count)
-        return max(1, min(_PARCEL_BATCHES, _COPIED_PARCEL_BYTES // max(1, rows * source.row_bytes)))
+        return max(1, min(_PARCEL_BATCHES, COPIED_PARCEL_BYTES // max(1, rows * source.row_bytes)))
 
     def _warn(self, message: str) -> None:
         if not self._warned:
             self._warned = True
-            warnings.warn(message, ActfeedWarning, stacklevel=7)
+            warn(message)
 
 
 def require_usable_grpc() -> None:

@@ -44,6 +44,7 @@ class Tally:
 class Batch(NamedTuple):
     position: Position
     value: Any
+    """Or the `Error` that making it raised, which matters only if the caller wants this batch."""
     rows: int
     nbytes: int
     load_seconds: float
@@ -202,7 +203,11 @@ class Prefetcher:
         for index, rows in enumerate(parcel.rows):
             own = [array[row : row + rows] for array in arrays]
             items = parcel.items[index] if parcel.items else 0
-            value = self._convert(own, None if lengths is None else lengths[item : item + items])
+            own_lengths = None if lengths is None else lengths[item : item + items]
+            try:
+                value = self._convert(own, own_lengths)
+            except Error as error:
+                value = error.with_traceback(None)  # Its frames would hold the parcel.
             values.append((value, rows, sum(array.nbytes for array in own)))
             row, item = row + rows, item + items
         seconds = (time.perf_counter() - began) / len(values)

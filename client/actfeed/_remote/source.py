@@ -16,7 +16,7 @@ from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_proto.wire import FRAME_BYTES, MAX_GATHER_ROWS
 from actfeed_storage.dtypes import DTYPES, Array, Ids
 from actfeed_storage.moments import Moments
-from actfeed_storage.selection import Selection
+from actfeed_storage.selection import Prefix, Selection
 
 T = TypeVar("T")
 
@@ -51,6 +51,19 @@ class Source:
     def row_bytes(self) -> int:
         outputs = self.info.outputs
         return sum(math.prod(info.row_shape) * DTYPES[info.dtype].itemsize for info in outputs)
+
+    def of_rows(self) -> "Source":
+        """The same selection as a feed of rows, unless it leaves some items out."""
+        some_items = self.subset and self.subset.digest != Prefix(self.spec.store_items).digest
+        if not self.spec.by_item or some_items:
+            return self
+        spec = pb.FeedSpec()
+        spec.CopyFrom(self.spec)
+        spec.by_item, spec.fingerprint = False, ""
+        spec.ClearField("store_items")
+        if self.subset:
+            spec.ClearField("subset_digest")
+        return Source.open(self.replicas, spec, None)
 
     def run(self, work: Callable[[Link], T], prefer: float = 0.0, stop: Stop | None = None) -> T:
         def with_subset(link: Link) -> T:

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.spelling import option
 
 DEFAULT_LANES = 8
 MAX_LANES = 1024
@@ -21,7 +22,7 @@ def whole_number(name: str, value: object, least: int, most: int = MAX_COUNT) ->
         number = None
     if number is None or not least <= number <= most:
         bounds = f"of at least {least}" if most >= MAX_COUNT else f"from {least} to {most:,}"
-        raise InvalidArgumentError(f"{name} ({value!r}) must be an integer {bounds}")
+        raise InvalidArgumentError(f"{option(name)} ({value!r}) must be an integer {bounds}")
     return number
 
 

@@ -267,5 +267,5 @@ def _limit(count: int, most: int, what: str) -> None:
     if count > most:
         raise LimitError(
             f"the filter has more than the limit of {most:,} {what}; simplify it, "
-            "or work out the rows yourself and pass them as subset="
+            "or work out the rows yourself and give them to a Feed as subset="
         )
