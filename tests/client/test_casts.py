@@ -69,9 +69,9 @@ def test_factors_beyond_float32_still_normalise(stored):
 
 
 def test_factors_that_make_nan_are_an_error(stored):
-    with actfeed.Feed(stored([1]), normalize=scaled_by(math.nan)) as feed:
-        with pytest.raises(InvalidArgumentError, match="check the factors"):
-            next(iter(feed))
+    feed = actfeed.Feed(stored([1]), normalize=scaled_by(math.nan))
+    with feed, pytest.raises(InvalidArgumentError, match="check the factors"):
+        next(iter(feed))
 
 
 @pytest.mark.parametrize("unit", ["rows", "items", "mixture"])

@@ -131,7 +131,7 @@ def test_stores_with_other_array_names_mix_bit_for_bit(tmp_path, mix, dtype):
         with actfeed.Writer(tmp_path / name) as writer:
             writer.append({name: rows})
     sources = [{"source": tmp_path / name, "arrays": name} for name in data]
-    mixture = mix(sources, weights=[1, 3], server=None, batch_size=8)
+    mixture = mix(sources, weights=[1, 3], server=None, arrays=None, batch_size=8)
     expected = [data["ab"[source]][row] for source, row in zip(*mixture.row_ids(0), strict=True)]
     batch = next(iter(mixture))
     assert (batch.dtype, batch.tolist()) == (dtype, [row.tolist() for row in expected])

@@ -81,7 +81,7 @@ def free_gpu_memory(device: torch.device) -> int:
     """
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     cached -= torch.cuda.memory_stats(device).get("inactive_split_bytes.all.current", 0)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    return torch.cuda.mem_get_info(device)[0] + int(cached)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import hashlib
 import inspect
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from actfeed._feed.arguments import no_effect
@@ -83,9 +83,9 @@ class Combined(Steps):
     def _feeds(self) -> list[Feed]:
         return [feed for member in self._members for feed in feeds_of(member)]
 
-    def _note_overridden(self, members: Collection[Member], given: Iterable[str]) -> None:
-        for name in given:
-            if all(isinstance(member, Mapping) and name in member for member in members):
+    def _note_overridden(self, members: Collection[Member], given: Mapping[str, Any]) -> None:
+        for name, value in given.items():
+            if value is not None and all(isinstance(m, Mapping) and name in m for m in members):
                 no_effect(name, "every source has its own")
 
     def _check_lendable(self) -> None:

@@ -74,7 +74,7 @@ class Mixture(Combined):
                 with blaming(f"source {index}"):
                     self._open(index, source, DerivedSeed(derive_key(seed, index)), mine)
             self._require_one_form()
-            self._note_overridden(sources, [*options, "seed"] if seed else options)
+            self._note_overridden(sources, {**options, "seed": seed or None})
             if seed and not any(feed.shuffle for feed in self._feeds):
                 no_effect("seed", "no source is shuffled")
             if isinstance(mode := options.get("normalize"), str):
