@@ -1,17 +1,21 @@
 """The ranks of a `torch.distributed` job, as a team that writes one store."""
 
-import atexit
+import functools
 import os
+import pickle
 import sys
 import weakref
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError, UnavailableError
+from actfeed_storage.dtypes import Array
 from actfeed_storage.write.team import ALONE, Team
 
 if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+    from torch.distributed import ProcessGroup, Store
 
 T = TypeVar("T")
 
@@ -20,55 +24,74 @@ _PATIENCE = timedelta(days=7)
 
 
 class _GlooTeam:
-    """Talks over its own gloo group, which needs no GPU and has no watchdog to end a long wait."""
+    """Talks over gloo, which needs no GPU and has no watchdog to end a long wait.
 
-    def __init__(self, group: "ProcessGroup", rank: int, size: int) -> None:
-        self.rank = rank
-        self.size = size
-        self._group = group
+    torch.distributed is not told of the connection. Its `new_group` needs a default group, and
+    names a group by how many the process has made, so ranks that differ in that never meet.
+    """
 
-    def share(self, value: T) -> list[T]:
+    def __init__(self, store: "Store", rank: int, size: int) -> None:
         import torch.distributed as dist
 
-        values: list[Any] = [None] * self.size
+        self.rank = rank
+        self.size = size
+        self._store = store  # Rank 0's may be the server that the others use.
         try:
-            dist.all_gather_object(values, value, group=self._group)
+            gloo = dist.ProcessGroupGloo(dist.PrefixStore("actfeed", store), rank, size, _PATIENCE)
+        except RuntimeError as error:
+            raise UnavailableError(
+                f"rank {rank} cannot connect to the other ranks ({error}); "
+                "set GLOO_SOCKET_IFNAME to a network interface that joins their hosts"
+            ) from error
+        # Gloo's threads can abort the process if they outlive the interpreter.
+        self._open = [gloo]
+        weakref.finalize(self, self._open.clear)
+
+    def share(self, value: T) -> list[T]:
+        data = np.frombuffer(pickle.dumps(value), np.uint8)
+        sizes = self._gather(np.array([len(data)]))[:, 0]
+        padded = self._gather(np.pad(data, (0, sizes.max() - len(data))))
+        return [pickle.loads(row[:size]) for row, size in zip(padded, sizes, strict=True)]
+
+    def _gather(self, own: Array) -> Array:
+        """Every rank's `own` as a row. Tensors made from NumPy ignore torch's default device."""
+        import torch
+
+        rows = np.empty((self.size, len(own)), own.dtype)
+        outputs = [torch.from_numpy(row) for row in rows]
+        try:
+            self._open[0].allgather([outputs], [torch.from_numpy(own)]).wait()
         except RuntimeError as error:
             raise UnavailableError(
                 f"rank {self.rank} lost touch with another rank ({error}); "
                 "the committed rows are safe, so run the job again to carry on"
             ) from error
-        return values
+        return rows
 
 
 def current_team(group: "ProcessGroup | None" = None) -> Team:
     """The ranks of `group`, or of the whole job. Every one of them must make this call."""
     loaded = sys.modules.get("torch.distributed")
-    initialised = loaded is not None and loaded.is_available() and loaded.is_initialized()
-    if not initialised and int(os.environ.get("WORLD_SIZE") or 1) <= 1:
-        return ALONE
+    if loaded is None or not (loaded.is_available() and loaded.is_initialized()):
+        return _launched_team() if int(os.environ.get("WORLD_SIZE") or 1) > 1 else ALONE
     import torch.distributed as dist
 
-    if not initialised:
-        _initialise()
     parent = dist.group.WORLD if group is None else group
     assert parent is not None
-    if dist.get_rank(parent) < 0:
+    rank, size = dist.get_rank(parent), dist.get_world_size(parent)
+    if rank < 0:
         raise InvalidArgumentError("this rank is not in the group given; call only from its ranks")
-    if dist.get_world_size(parent) == 1:
+    if size == 1:
         return ALONE
     if parent not in _teams:
-        own = dist.new_group(
-            dist.get_process_group_ranks(parent),
-            timeout=_PATIENCE,
-            backend="gloo",
-            use_local_synchronization=parent is not dist.group.WORLD,
-        )
-        _teams[parent] = _GlooTeam(own, dist.get_rank(own), dist.get_world_size(own))
+        store = dist.distributed_c10d._get_process_group_store(parent)
+        _teams[parent] = _GlooTeam(store, rank, size)
     return _teams[parent]
 
 
-def _initialise() -> None:
+@functools.cache
+def _launched_team() -> Team:
+    """The ranks that a launcher started, when the program has made no group of them."""
     import torch.distributed as dist
 
     if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.getenv(name)]:
@@ -76,17 +99,7 @@ def _initialise() -> None:
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the environment lacks "
             f"{', '.join(missing)}; start the job with torchrun, or unset WORLD_SIZE"
         )
-    dist.init_process_group("gloo", timeout=_PATIENCE)
-    atexit.register(_shut_down)
-
-
-def _shut_down() -> None:
-    """Gloo's threads can abort the process if they outlive the interpreter."""
-    import torch.distributed as dist
-
-    _teams.clear()
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    return _GlooTeam(*next(dist.rendezvous("env://", timeout=_PATIENCE)))
 
 
 _teams: "weakref.WeakKeyDictionary[ProcessGroup, Team]" = weakref.WeakKeyDictionary()

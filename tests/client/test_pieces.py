@@ -1,9 +1,12 @@
+import os
+import socket
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 from actfeed import Writer
 from actfeed._pieces import Pieces
@@ -11,6 +14,7 @@ from actfeed._team import current_team
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.opening import open_store
 from actfeed_storage.write.team import ALONE
+from tests.ranks import run_ranks
 from tests.storage.write.helpers import SMALL, litter, read
 
 FIELDS = {
@@ -66,6 +70,39 @@ def test_a_world_size_without_torchrun_is_explained(monkeypatch):
         current_team()
 
 
+def write_from_a_subgroup(path):
+    dist.new_group([0, 1])  # Rank 1 now belongs to more groups than rank 2.
+    group = dist.new_group([1, 2])
+    if dist.get_rank():
+        half = np.full((5, 2), dist.get_rank())
+        pieces = Pieces(half, (5, 4), [(0, 2 * dist.get_rank(group))], [(0, 0)], [(5, 2)])
+        with torch.device("meta"), Writer(path, group=group) as writer:
+            writer.append(pieces)
+    assert current_team().share("x" * dist.get_rank()) == ["", "x", "xx"]
+
+
+def test_a_subgroup_writes_whatever_other_groups_its_ranks_have_made(tmp_path):
+    run_ranks(3, write_from_a_subgroup, tmp_path)
+    assert read(tmp_path, "activations").tolist() == [[1, 1, 2, 2]] * 5
+
+
+def join_without_torchrun(port):
+    """As under srun, where rank 0 serves the rendezvous itself."""
+    rank = dist.get_rank()
+    dist.barrier()
+    dist.destroy_process_group()
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    assert current_team().share(rank) == [0, 1]
+    dist.init_process_group("gloo")
+    assert current_team().share(-rank) == [0, -1]
+
+
+def test_a_program_makes_its_own_group_after_ranks_joined_by_their_environment():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    run_ranks(2, join_without_torchrun, str(port))
+
+
 RANKS = """
 import os, sys
 import numpy as np, torch, torch.distributed as dist
@@ -85,6 +122,8 @@ def columns(width):
     local = whole[:, 2 * team.rank :][:, :2]
     return Pieces(local, (200, 4), [(0, 2 * team.rank)], [(0, 0)], [(200, width)])
 
+assert not dist.is_initialized()
+dist.init_process_group("gloo")
 with Writer("pieces", group=dist.group.WORLD, chunk_rows=8, shard_rows=32) as writer:
     writer.append(columns(2))
     try:
