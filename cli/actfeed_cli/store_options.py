@@ -28,7 +28,9 @@ ChunkRows = Annotated[
 ShardRows = Annotated[
     int | None, Option(metavar="N", help="Rows in a file, a multiple of --chunk-rows.")
 ]
-AllowNonfinite = Annotated[bool, Option("--allow-nonfinite", help="Accept NaN and infinity.")]
+AllowNonfinite = Annotated[
+    bool, Option("--allow-nonfinite", help="Accept the source's own NaN and infinity.")
+]
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace the store being written instead of resuming it.")
 ]

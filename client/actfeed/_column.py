@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from actfeed._tensors import to_numpy
+from actfeed._writer import exact_array
 from actfeed_storage.write.column import write_column
 from actfeed_storage.write.rows import WriteOptions
 
@@ -16,4 +16,4 @@ def add_column(
     No other array is rewritten, and running feeds and their saved states are not disturbed.
     """
     options = WriteOptions(allow_nonfinite=allow_nonfinite)
-    write_column(os.fspath(store), name, to_numpy(values, f"column {name!r}"), options)
+    write_column(os.fspath(store), name, exact_array(values, f"column {name!r}"), options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 import threading
 import warnings
@@ -10,10 +11,12 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+import numpy as np
+
 from actfeed._pieces import as_pieces, boxes
 from actfeed._team import current_team
 from actfeed._tensors import to_numpy
-from actfeed_proto.errors import StorageError
+from actfeed_proto.errors import InvalidArgumentError, StorageError
 from actfeed_storage.dtypes import Array, float_name
 from actfeed_storage.write.assembly import Held, Outline
 from actfeed_storage.write.collective import Given, TeamAppender
@@ -38,7 +41,7 @@ class Writer:
         path: The store's folder.
         mode: "x" creates a store, "a" appends to one or creates it, and "w" overwrites one.
         dtype: Cast activation arrays to this floating-point type.
-        allow_nonfinite: Accept NaN and infinity.
+        allow_nonfinite: Accept the NaN and infinity in the rows given. A cast may make none.
         compression: "zstd" or "blosc", for a new store. Activations barely compress.
         chunk_rows: Rows in a chunk of a new store's widest array, and in its default block.
         shard_rows: Rows in a file of a new store.
@@ -132,10 +135,24 @@ class Writer:
         return self._mutex
 
 
+def exact_array(values: Any, what: str) -> Array:
+    """`to_numpy`, which may not round an integer, as NumPy does in a list of mixed numbers."""
+    array = to_numpy(values, what)
+    mixed = isinstance(values, list | tuple) and array.dtype == np.float64
+    if mixed and (large := np.abs(array) >= 2**53).any():
+        for value in np.array(values, object)[large]:
+            if isinstance(value, numbers.Integral) and int(value) != float(value):
+                raise InvalidArgumentError(
+                    f"{what} mixes numbers that only float64 can hold together, and that would "
+                    f"round {value}; give an array of the type to store"
+                )
+    return array
+
+
 def _converted(values: Any, what: str) -> Array | Held:
     pieces = as_pieces(values)
     if pieces is None:
-        return to_numpy(values, what)
+        return exact_array(values, what)
     local = to_numpy(pieces.local, what)
     outline = Outline(tuple(pieces.global_shape), local.dtype.name, boxes(pieces, "global"))
     return Held(outline, tuple(local[box.slices] for box in boxes(pieces, "local")))

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.spelling import option
 
 Array = NDArray[Any]
 Ids = NDArray[np.int64]
@@ -44,7 +45,8 @@ def float_name(dtype: object) -> str:
     name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
     if not is_float(name):
         raise InvalidArgumentError(
-            f"dtype {name!r} is not a floating-point type; use one of {', '.join(_FIRST_NONFINITE)}"
+            f"{option('dtype')} {name!r} is not a floating-point type; "
+            f"use one of {', '.join(_FIRST_NONFINITE)}"
         )
     return name
 

@@ -180,7 +180,7 @@ def test_a_refused_first_append_fixes_no_layout(tmp_path, dtype, value):
         for name in ("../b", "row_id", "_b", "", 0):
             with pytest.raises(InvalidArgumentError, match="cannot name an array"):
                 writer.append({name: [1]})
-        writer.append({"blocks.0.hook résumé": [1]})
+        writer.append({"blocks.0.hook résumé": [[1.0]]})
     assert sorted(os.listdir(tmp_path)) == ["blocks.0.hook résumé", "zarr.json"]
 
 

@@ -18,13 +18,17 @@ from actfeed_storage.write.parts import Part
 from actfeed_storage.write.rows import WriteOptions, checked_rows, common_length, with_layout
 from actfeed_storage.write.shards import ArrayWriter
 from actfeed_storage.write.threads import Workers, interrupt_deferred
+from actfeed_storage.write.unused import warn_unused
 
 _COMMIT_SECONDS = 60.0
 _COMMIT_SHARE = 0.025  # A commit costs about twice its own time: the last shards are then copied.
 
 
 class Appender:
-    """The writer for NumPy arrays. `rows` and `items` count what was appended, committed or not."""
+    """The writer for NumPy arrays. `rows` and `items` count what was appended, committed or not.
+
+    The store stays as it was found until rows are accepted, or until `commit` or `close`.
+    """
 
     def __init__(self, path: str | Path, mode: str, options: WriteOptions) -> None:
         self._root = local_root(path)
@@ -34,7 +38,7 @@ class Appender:
         self.fence = self._folder.fence
         manifest = self._folder.manifest
         provenance = {**manifest.provenance, **options.provenance}
-        self.manifest = dataclasses.replace(manifest, provenance=provenance, finished=False)
+        self.manifest = dataclasses.replace(manifest, provenance=provenance)
         self.rows, self.items, _ = manifest.head
         self.closed = False
         self._writers: dict[str, ArrayWriter] = {}
@@ -44,7 +48,8 @@ class Appender:
         try:
             with writing(self._root):
                 self._sums: Sums = load_sums(self._root, manifest)
-                self._folder.commit(self.manifest)
+            if manifest.arrays:
+                warn_unused(self._root, options, self.manifest)
         except BaseException:
             self._release()
             raise
@@ -82,11 +87,14 @@ class Appender:
     @contextmanager
     def adding(self, manifest: Manifest, ends: Ids) -> Iterator[None]:
         """One append, whose checked rows the block gives to `write` and `adopt`."""
+        if not self.manifest.arrays:
+            warn_unused(self._root, self._options, manifest)
+            self._sums = new_sums(manifest)
         with self._changing():
-            if not self.manifest.arrays:
-                self._sums = new_sums(manifest)
-            # The job's key no longer describes the rows.
-            self.manifest = dataclasses.replace(manifest, job=None) if manifest.job else manifest
+            if not self._writers:
+                self._folder.commit(dataclasses.replace(self.manifest, finished=False))
+                # A job's key no longer describes the rows.
+                self.manifest = dataclasses.replace(manifest, finished=False, job=None)
             for info in manifest.arrays.values():
                 self._writer(info, self.rows)
             yield
@@ -125,13 +133,16 @@ class Appender:
         self._commit_due = now + max(_COMMIT_SECONDS, (now - started) / _COMMIT_SHARE)
 
     def close(self, *, finished: bool = True) -> None:
-        """Commit and let go of the store. `finished=False` says that more rows are to come."""
+        """Commit and let go of the store. `finished=False` commits only if rows were added."""
         if not self.closed:
             self.manifest = dataclasses.replace(self.manifest, finished=finished)
             try:
-                self.commit()
+                if finished or self._writers:
+                    self.commit()
             finally:
                 self._release()
+            if finished and not self.manifest.arrays:
+                warn_unused(self._root, self._options, self.manifest)
 
     def check_open(self) -> None:
         if self.closed:

@@ -145,6 +145,7 @@ class _Rounds:
         parts: list[Part] = []
         with contextlib.suppress(Exception):  # The first failure is the one to report.
             parts = self._writer.durable(self._rows)
+        self._writer.close()  # Rank 0 may remove the store next, so nothing may still be writing.
         shared = self._team.share(parts)
         if self._ledger:
             with contextlib.suppress(Exception):

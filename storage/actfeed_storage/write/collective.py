@@ -18,6 +18,7 @@ from actfeed_storage.write.items import COORDS
 from actfeed_storage.write.parts import Part, PartWriter
 from actfeed_storage.write.rows import WriteOptions, checked_array, checked_rows, common_length
 from actfeed_storage.write.team import Team, together
+from actfeed_storage.write.unused import warn_overruled
 
 T = TypeVar("T")
 
@@ -53,6 +54,8 @@ class TeamAppender:
             assert opened
             token, self._rows, self._options = opened
             self._fence = self._all("open", lambda: shared_fence(self._root, token))[team.rank]
+            if team.rank:
+                warn_overruled(self._root, team.rank, options, self._options)
         except BaseException:
             self.leave()
             raise
@@ -230,7 +233,8 @@ def _joined(parts: list[Held | None]) -> Array | None:
 def _agreed_lengths(told: list[_Told]) -> Array | None:
     given = [(rank, each.lengths) for rank, each in enumerate(told) if each.lengths is not None]
     for rank, lengths in given:
-        if not np.array_equal(lengths, given[0][1]):
+        floats = lengths.dtype.kind == given[0][1].dtype.kind == "f"
+        if not np.array_equal(lengths, given[0][1], equal_nan=floats):
             raise InvalidArgumentError(
                 f"ranks {given[0][0]} and {rank} gave different lengths; "
                 "give the items of the global tensor, from one rank or the same from all"

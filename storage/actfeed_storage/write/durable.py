@@ -70,7 +70,7 @@ def writing(root: Path) -> Iterator[None]:
             raise
         failure = StorageError(
             f"cannot write {root}: {error.strerror or error}. Its committed rows are safe; "
-            'free some space or fix the permissions, then run it again (a Writer with mode="a")'
+            "free some space or fix the permissions, then run it again, or append, to carry on"
         )
         failure.errno = error.errno
         raise failure from error

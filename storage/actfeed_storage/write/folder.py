@@ -1,5 +1,6 @@
 """A store's folder, held for writing: its lock, its metadata and its commit point."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -7,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from actfeed_proto.errors import InvalidArgumentError, StorageError, StoreExistsError
+from actfeed_proto.errors import Error, InvalidArgumentError, StorageError, StoreExistsError
 from actfeed_storage.layout import Layout, array_salt
 from actfeed_storage.local_files import LocalFiles
 from actfeed_storage.manifest import (
@@ -62,6 +63,9 @@ class StoreFolder:
 
     `mode` is "x" to create a store, "a" to append to one or create it, and "w" to replace one.
     `vet` may refuse a store with commits before it is appended to.
+
+    An old store is replaced only at the first `create_array` or `commit`, so a writer that fails
+    before it has rows costs nothing. A new store that never gets any is removed by `close`.
     """
 
     def __init__(
@@ -73,33 +77,37 @@ class StoreFolder:
             )
         self.root = root
         existing_manifest(root)  # Refuse someone else's folder before putting a lock in it.
+        self._made_root = not root.exists()
+        self._replacing = False
+        self.manifest = Manifest()
         make_folder(root)
         self._lock = WriterLock(root)
         self.fence = self._lock.fence
         try:
             # First, so that a stalled writer whose lock was taken can publish nothing more.
-            for pattern in ("", "*/", f"{ITEM_ENDS.name}/"):
-                for partial in root.glob(f"{pattern}.*{PARTIAL}"):
-                    partial.unlink(missing_ok=True)
+            self._remove_partials()
             existing = existing_manifest(root)
             if existing and existing.commits and mode == "x":
                 raise StoreExistsError(
                     f"{root} already holds {existing.head.rows:,} rows; "
                     'pass mode="a" to append to it or mode="w" to overwrite it'
                 )
-            keep = existing if existing and existing.commits and mode == "a" else None
-            if keep and vet:
-                vet(keep)
-            self.manifest = keep or Manifest()
-            if not keep:
+            if existing is None:
                 self._write_manifest(self.manifest)
-            self._discard_uncommitted()
+            elif existing.commits and mode == "a":
+                if vet:
+                    vet(existing)
+                self.manifest = existing
+                self._discard_uncommitted()
+            else:
+                self._replacing = True
         except BaseException:
             self.close()
             raise
 
     def create_array(self, manifest: Manifest, info: ArrayInfo) -> None:
         """Make an empty folder for an array that the next commit will name."""
+        self._replace_old()
         folder = self.root / info.name
         if folder.exists() and any(folder.iterdir()):
             raise StoreExistsError(f"{folder} is in the way of a new array; move it elsewhere")
@@ -109,6 +117,7 @@ class StoreFolder:
 
     def commit(self, manifest: Manifest, sums: Sums | None = None) -> None:
         """Publish `manifest`, whose chunks are all durable, and whose moments are `sums`."""
+        self._replace_old()
         if manifest.head != self.manifest.head or manifest.arrays != self.manifest.arrays:
             self.fence.check()
             for layout, rows in _layouts(manifest):
@@ -118,7 +127,36 @@ class StoreFolder:
             self._write_manifest(manifest)
 
     def close(self) -> None:
-        self._lock.release()
+        try:
+            # The failure that left the store empty is the one to report.
+            with contextlib.suppress(OSError, Error):
+                self._remove_if_empty()
+        finally:
+            self._lock.release()
+        if self._made_root:
+            with contextlib.suppress(OSError):  # It holds a store.
+                self.root.rmdir()
+
+    def _replace_old(self) -> None:
+        if self._replacing:
+            self._write_manifest(self.manifest)
+            self._discard_uncommitted()
+            self._replacing = False
+
+    def _remove_if_empty(self) -> None:
+        # The disk is asked, because a commit can take effect and then fail.
+        found = existing_manifest(self.root) if self.fence.holds() else None
+        if found and found.id == self.manifest.id and not (found.commits or found.finished):
+            self._remove_partials()
+            self._discard_uncommitted()
+            # Beside a user's files the manifest stays, or the next writer would refuse the folder.
+            if _is_empty_folder(self.root, METADATA):
+                (self.root / METADATA).unlink()
+
+    def _remove_partials(self) -> None:
+        for pattern in ("", "*/", f"{ITEM_ENDS.name}/"):
+            for partial in self.root.glob(f"{pattern}.*{PARTIAL}"):
+                partial.unlink(missing_ok=True)
 
     def _write_manifest(self, manifest: Manifest) -> None:
         self._write_metadata(
@@ -151,9 +189,9 @@ class StoreFolder:
             self._write_array(layout, rows)
 
 
-def _is_empty_folder(root: Path) -> bool:
+def _is_empty_folder(root: Path, *apart_from: str) -> bool:
     return root.is_dir() and all(
-        entry.name in (LOCK_FILE, "lost+found") or entry.suffix == PARTIAL
+        entry.name in (LOCK_FILE, "lost+found", *apart_from) or entry.suffix == PARTIAL
         for entry in root.iterdir()
     )
 

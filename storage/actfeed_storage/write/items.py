@@ -1,12 +1,20 @@
-"""The checks on items and their coordinates, before any of their rows is written."""
+"""The checks on items and their coordinates."""
+
+from pathlib import Path
 
 import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.dtypes import Array, Ids
+from actfeed_storage.dtypes import DTYPES, Array, Ids
+from actfeed_storage.files import close_idle_files
+from actfeed_storage.local_files import LocalFiles
+from actfeed_storage.manifest import Manifest
+from actfeed_storage.native import NativeStore
 
 COORDS = "coords"
 """In a store with items, an integer array of this name and shape `[rows, 3]` places voxels."""
+
+_STEP_ROWS = 1 << 20
 
 
 def checked_item_ends(lengths: Array | None, rows: int, first_row: int) -> Ids:
@@ -31,9 +39,27 @@ def checked_item_ends(lengths: Array | None, rows: int, first_row: int) -> Ids:
     return first_row + ends
 
 
+def check_written_coords(root: Path, manifest: Manifest, ends: Ids, first_item: int) -> None:
+    """`check_coords` for the items from `first_item` on that `manifest` is about to commit.
+
+    They are read back, because a job's item may span shards, ranks and runs of the job.
+    """
+    info = manifest.arrays.get(COORDS)
+    if info is None or not _are_voxels(DTYPES[info.dtype], info.row_shape):
+        return
+    reader = NativeStore(LocalFiles(root), manifest).open_reader(info)
+    ends = ends[: manifest.head.items]
+    while first_item < len(ends):
+        start = int(ends[first_item - 1]) if first_item else 0
+        step = ends[first_item : np.searchsorted(ends, start + _STEP_ROWS) + 1]
+        check_coords(reader.read_rows(start, int(step[-1])), step, start, first_item)
+        first_item += len(step)
+    close_idle_files()
+
+
 def check_coords(coords: Array, ends: Ids, first_row: int, first_item: int) -> None:
     """Refuse a negative voxel, and one that an item holds twice."""
-    if coords.dtype.kind not in "iu" or coords.shape[1:] != (3,) or not len(coords):
+    if not _are_voxels(coords.dtype, coords.shape[1:]) or not len(coords):
         return
     items = np.repeat(np.arange(len(ends)), np.diff(ends, prepend=first_row))
 
@@ -55,3 +81,7 @@ def check_coords(coords: Array, ends: Ids, first_row: int, first_item: int) -> N
             f"{place(second)}, a duplicate of row {first_row + first:,}; "
             "give each voxel of an item once"
         )
+
+
+def _are_voxels(dtype: np.dtype[np.generic], row_shape: tuple[int, ...]) -> bool:
+    return dtype.kind in "iu" and row_shape == (3,)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.spelling import option
 from actfeed_storage.dtypes import Array, Ids
 from actfeed_storage.write.rows import WriteOptions, common_length
 
@@ -74,7 +75,7 @@ def _differences(where: str, theirs: Any, ours: Any) -> Iterator[str]:
     else:
         brief = reprlib.Repr()
         brief.maxstring = 120
-        name = where.removeprefix(".key").removeprefix(".")
+        name = option(where.removeprefix(".key").removeprefix("."))
         yield f"{name} is {brief.repr(theirs)} there and {brief.repr(ours)} here"
 
 

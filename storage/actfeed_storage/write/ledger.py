@@ -11,16 +11,19 @@ from typing import Any
 import numpy as np
 
 from actfeed_proto.errors import StoreExistsError
+from actfeed_proto.spelling import option
 from actfeed_storage.dtypes import Array
 from actfeed_storage.manifest import ITEM_ENDS, Manifest
 from actfeed_storage.write.durable import writing
 from actfeed_storage.write.folder import StoreFolder, existing_manifest
 from actfeed_storage.write.gatherer import Sums, load_sums, merge_sums
+from actfeed_storage.write.items import check_written_coords
 from actfeed_storage.write.job import Job, differences
 from actfeed_storage.write.parts import Part
 from actfeed_storage.write.rows import WriteOptions, checked_rows, with_layout
 from actfeed_storage.write.shards import ArrayWriter
 from actfeed_storage.write.threads import Workers
+from actfeed_storage.write.unused import warn_unused
 
 _LEAST_SECONDS = 2.0
 _MOST_SECONDS = 60.0
@@ -50,8 +53,11 @@ class Ledger:
         """Take the store, unless it is this job's and finished, which may be read-only."""
         with writing(self._root):
             existing = None if overwrite else existing_manifest(self._root)
-            if existing and existing.finished and existing.job == self._described:
+            # A writer can mark a store finished part way through its job.
+            whole = existing and existing.finished and existing.head.rows == self._job.rows
+            if existing and whole and existing.job == self._described:
                 self.manifest = self._published = existing
+                warn_unused(self._root, self._options, existing)
                 return
             self._folder = StoreFolder(self._root, "w" if overwrite else "a", self._refuse_another)
         self.token = self._folder.fence.token
@@ -68,6 +74,8 @@ class Ledger:
             if first:
                 rows = checked_rows(first, self.manifest, self._options, 0)
                 self.manifest = with_layout(self.manifest, rows, self._options, self._job.rows)
+            warn_unused(self._root, self._options, self.manifest)
+            if first:
                 for info in self.manifest.arrays.values():
                     self._folder.create_array(self.manifest, info)
             self._sums = load_sums(self._root, self.manifest)
@@ -133,6 +141,8 @@ class Ledger:
     def _publish(self, manifest: Manifest, sums: Sums) -> None:
         assert self._folder
         with writing(self._root):
+            if (ends := self._job.item_ends) is not None:
+                check_written_coords(self._root, manifest, ends, self._folder.manifest.head.items)
             self._folder.commit(manifest, sums)
 
     def _refuse_another(self, existing: Manifest) -> None:
@@ -141,5 +151,5 @@ class Ledger:
             raise StoreExistsError(
                 f"{self._root} already holds {existing.head.rows:,} rows written "
                 + (f"with other settings ({found})" if found else "in another way")
-                + "; choose another path, or overwrite it (--overwrite, or overwrite=True)"
+                + f"; choose another path, or replace it with {option('overwrite=True')}"
             )

@@ -49,7 +49,8 @@ class Fence:
         if not self.holds():
             raise StoreLockedError(
                 f"this writer no longer holds {self.root}: its lock was removed, or taken over "
-                'while it stalled; let any other writer finish, then carry on with mode="a"'
+                "while it stalled; let any other writer finish, then run it again, or append, to "
+                "carry on"
             )
 
 
@@ -138,7 +139,10 @@ class WriterLock:
         who = f" (process {holder.get('pid')!r} on {holder.get('host')!r})" if holder else ""
         return StoreLockedError(
             f"another writer{who} has {self.fence.root} open; "
-            "wait for it or close it, or write to another store"
+            "wait for it or close it, or write to another store. If both are tasks of one job, "
+            "as under srun or mpirun, each believes that it writes alone: start them with "
+            "torchrun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT for each (a Writer "
+            "also needs their group)"
         )
 
 

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.spelling import option
 from actfeed_storage.dtypes import DTYPES, Array, first_nonfinite_row, float_name, is_float
 from actfeed_storage.manifest import COMPRESSIONS, Manifest, check_array_name
 from actfeed_storage.store import ArrayInfo, check_chunk_bytes, default_shuffle, listing, widest
@@ -26,6 +28,7 @@ class WriteOptions:
     dtype: str | None = None
     """Cast activation arrays to this type."""
     allow_nonfinite: bool = False
+    """Admit the source's own NaN and infinity. A cast may never make new ones."""
     compression: str | None = None
     chunk_rows: int | None = None
     shard_rows: int | None = None
@@ -36,11 +39,12 @@ class WriteOptions:
             float_name(self.dtype)
         if self.compression not in (None, *COMPRESSIONS):
             raise InvalidArgumentError(
-                f"unknown compression {self.compression!r}; use {listing(COMPRESSIONS)} or none"
+                f"unknown {option('compression')} {self.compression!r}; "
+                f"use {listing(COMPRESSIONS)} or none"
             )
         for name, value in (("chunk_rows", self.chunk_rows), ("shard_rows", self.shard_rows)):
             if value is not None and (type(value) is not int or value < 1):
-                raise InvalidArgumentError(f"{name} ({value!r}) must be a positive integer")
+                raise InvalidArgumentError(f"{option(name)} ({value!r}) must be a positive integer")
         try:
             json.dumps(dict(self.provenance), allow_nan=False)
         except (TypeError, ValueError) as error:
@@ -89,7 +93,7 @@ def checked_rows(
             raise InvalidArgumentError(
                 f"array {name!r} holds {info.dtype} rows of shape {list(info.row_shape)}, but row "
                 f"{first_row:,} is {values.dtype.name} of shape {list(values.shape[1:])}; "
-                "reshape or cast it first, or have the writer cast activations with dtype="
+                f"reshape or cast it first, or have activations cast with {option('dtype=')}"
             )
     return checked
 
@@ -111,7 +115,8 @@ def with_layout(
     shard_rows = options.shard_rows or block_rows * blocks
     if shard_rows % block_rows or shard_rows // block_rows > 1 << 16:
         raise InvalidArgumentError(
-            f"shard_rows ({shard_rows:,}) must be 1 to 65,536 times chunk_rows ({block_rows:,})"
+            f"{option('shard_rows')} ({shard_rows:,}) must be 1 to 65,536 times "
+            f"{option('chunk_rows')} ({block_rows:,})"
         )
     manifest = dataclasses.replace(
         manifest,
@@ -153,12 +158,30 @@ def checked_array(name: str, values: Array, options: WriteOptions, first_row: in
         # Not every pair of small float types has a cast, but float32 holds them all exactly.
         wide = values.astype(np.float32) if source != target and values.itemsize < 4 else values
         rows = np.ascontiguousarray(wide, DTYPES[target])
-    if not options.allow_nonfinite and (row := first_nonfinite_row(rows)) is not None:
-        if np.isfinite(values[row : row + 1].astype(np.float64)).all():
-            fault = f"overflows {target}; store a wider type, such as bfloat16"
-        else:
-            fault = "holds NaN or infinity; drop the row"
-        raise InvalidArgumentError(
-            f"array {name!r}, row {first_row + row:,} {fault}, or pass allow_nonfinite=True"
-        )
+    cast = source != target
+    if (cast or not options.allow_nonfinite) and (row := first_nonfinite_row(rows)) is not None:
+        if cast:
+            _refuse_overflow(name, wide, rows, first_row)
+        if not options.allow_nonfinite:
+            raise InvalidArgumentError(
+                f"array {name!r}, row {first_row + row:,} holds NaN or infinity; "
+                f"drop the row, or pass {option('allow_nonfinite=True')}"
+            )
     return rows
+
+
+def _refuse_overflow(name: str, values: Array, cast: Array, first_row: int) -> None:
+    """Every NaN and infinity in `cast` must be the same one in `values`."""
+    with np.errstate(invalid="ignore"):  # A signalling NaN sets the flag.
+        odd = ~np.isfinite(cast)
+        before, after = values[odd].astype(np.float64), cast[odd].astype(np.float64)
+        changed = (before != after) & ~np.isnan(before)
+    if changed.any():
+        first = changed.argmax()
+        row = np.flatnonzero(odd)[first] // cast[0].size
+        raise InvalidArgumentError(
+            f"array {name!r}, row {first_row + row:,} overflows {cast.dtype.name}: "
+            f"{before[first]:g} would become {after[first]:g}, since that type ends at "
+            f"{float(ml_dtypes.finfo(cast.dtype).max):g}; give a wider {option('dtype')} or none, "
+            "or scale the values down"
+        )

@@ -4,10 +4,19 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+import pytest
+
+from actfeed_proto.errors import NotFoundError
 from actfeed_storage.opening import open_store
+from actfeed_storage.write.bulk import Job, write_job
+from actfeed_storage.write.collective import TeamAppender
+from actfeed_storage.write.rows import WriteOptions
 from tests.support import rows_for
 
 SMALL = {"chunk_rows": 8, "shard_rows": 32}
+OPTIONS = WriteOptions(**SMALL)
+ENDS = np.array([0, 5, 64, 64, 200, 203])
 
 
 def read(path, name):
@@ -15,8 +24,43 @@ def read(path, name):
     return store.reader(name).read_rows(0, store.rows)
 
 
+def committed_rows(path):
+    try:
+        return open_store(path).rows
+    except NotFoundError:
+        return 0
+
+
 def batch(ids):
     return {"x": rows_for(ids), "id": ids}
+
+
+def job(rows=203, *, fail_at=None, log=None, step=13, **fields):
+    def pieces(start, stop):
+        for first in range(start, stop, step):
+            ids = np.arange(first, min(stop, first + step))
+            if fail_at in ids:
+                raise KeyError("the source broke")
+            if log is not None:
+                log.extend(ids.tolist())
+            yield batch(ids)
+
+    return Job(rows, fields.pop("key", {"model": "a"}), pieces, **fields)
+
+
+def broken(path, **fields):
+    with pytest.raises(KeyError):
+        write_job(path, job(fail_at=70, **fields), OPTIONS)
+    return path
+
+
+def by_appends(path, arrays, options, team, lengths=None):
+    appender = TeamAppender(path, "a", options, team)
+    try:
+        appender.append(lambda: (arrays if team.rank == team.size - 1 else {}, lengths))
+        appender.close()
+    finally:
+        appender.leave()
 
 
 def snapshot(path, pattern="*"):

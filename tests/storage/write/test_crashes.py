@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 
 from actfeed import Writer
-from actfeed_proto.errors import NotFoundError, StorageError
+from actfeed_proto.errors import StorageError
 from actfeed_storage.moments import cached_moments
 from actfeed_storage.opening import open_store
 from actfeed_storage.selection import Prefix
 from actfeed_storage.write.bulk import write_job
 from actfeed_storage.write.rows import WriteOptions
 from tests.storage.write import victim
-from tests.storage.write.helpers import SMALL, batch, litter, read, shards
+from tests.storage.write.helpers import SMALL, batch, committed_rows, litter, read, shards
 from tests.support import rows_for
 
 
@@ -39,13 +39,6 @@ def run_victim():
             return said
 
         yield run
-
-
-def committed_rows(path):
-    try:
-        return open_store(path).rows
-    except NotFoundError:
-        return 0
 
 
 def test_fifty_kills_lose_no_committed_row_and_expose_no_partial_one(tmp_path, run_victim):

@@ -18,32 +18,23 @@ from actfeed_storage.opening import open_store
 from actfeed_storage.selection import Prefix
 from actfeed_storage.write.bulk import Job, write_job
 from actfeed_storage.write.rows import WriteOptions
-from tests.storage.write.helpers import SMALL, batch, litter, on_ranks, read, shards, snapshot
+from tests.storage.write.helpers import (
+    ENDS,
+    OPTIONS,
+    batch,
+    broken,
+    committed_rows,
+    job,
+    litter,
+    on_ranks,
+    read,
+    shards,
+    snapshot,
+)
 from tests.support import rows_for, write_store
 
-OPTIONS = WriteOptions(**SMALL)
-ENDS = np.array([0, 5, 64, 64, 200, 203])
 
-
-def job(rows=203, *, fail_at=None, log=None, step=13, **fields):
-    def pieces(start, stop):
-        for first in range(start, stop, step):
-            ids = np.arange(first, min(stop, first + step))
-            if fail_at in ids:
-                raise KeyError("the source broke")
-            if log is not None:
-                log.extend(ids.tolist())
-            yield batch(ids)
-
-    return Job(rows, fields.pop("key", {"model": "a"}), pieces, **fields)
-
-
-def broken(path, **fields):
-    with pytest.raises(KeyError):
-        write_job(path, job(fail_at=70, **fields), OPTIONS)
-    return path
-
-
+@pytest.mark.filterwarnings("ignore:.*the store has no rows")
 @pytest.mark.parametrize(("size", "rows"), [(1, 0), (1, 1), (1, 203), (2, 64), (3, 900), (5, 40)])
 def test_any_team_writes_every_row_and_its_moments(tmp_path, size, rows):
     assert (
@@ -150,7 +141,7 @@ def test_a_failure_on_one_rank_raises_on_all(tmp_path, fail_at):
     errors = on_ranks(3, lambda team: write_job(tmp_path, failing, OPTIONS, team=team))
     assert sorted(type(e).__name__ for e in errors) == ["KeyError", *["StorageError"] * 2]
     assert all("the source broke" in str(error) for error in errors)
-    assert open_store(tmp_path).rows == fail_at // 32 * 32
+    assert committed_rows(tmp_path) == fail_at // 32 * 32
     assert litter(tmp_path) == []
 
 
@@ -165,7 +156,7 @@ def test_a_bad_value_is_named_and_never_committed(tmp_path, size, row):
     errors = on_ranks(size, lambda t: write_job(tmp_path, Job(203, {}, pieces), OPTIONS, team=t))
     assert [type(error) for error in errors] == [InvalidArgumentError] * size
     assert all(f"'x', row {row} holds NaN" in str(error) for error in errors)
-    assert open_store(tmp_path).rows <= row
+    assert committed_rows(tmp_path) <= row
 
 
 @pytest.mark.parametrize("rows", [90, 104, 110])

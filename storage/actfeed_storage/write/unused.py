@@ -1,0 +1,60 @@
+"""Warns of the write options that have no effect."""
+
+import json
+import warnings
+from pathlib import Path
+
+from actfeed_proto.spelling import option
+from actfeed_storage.manifest import Manifest
+from actfeed_storage.store import listing
+from actfeed_storage.write.items import COORDS
+from actfeed_storage.write.rows import WriteOptions
+
+# Activations come in these when they are quantised, or are the bits of a type that NumPy lacks.
+_SMALL_INTEGERS = ("int8", "uint8", "int16", "uint16")
+
+
+def warn_unused(root: Path, options: WriteOptions, manifest: Manifest) -> None:
+    """Warn of each option that the store does not follow, once its layout is settled."""
+    layout = {
+        "compression": manifest.compression,
+        "chunk_rows": manifest.block_rows,
+        "shard_rows": manifest.shard_rows,
+    }
+    arrays = manifest.arrays.values()
+    if not arrays:
+        for name in ("dtype", *layout):
+            if getattr(options, name):
+                _warn(name, root, "the store has no rows, so give it again with the first ones")
+        return
+    for name, kept in layout.items():
+        if getattr(options, name) not in (None, kept):
+            _warn(name, root, f"the store keeps its own ({kept}); `actfeed convert` can change it")
+    casts = any(info.is_activation for info in arrays)
+    uncast = [
+        f"{info.name!r} stays {info.dtype}"
+        for info in arrays
+        if not casts or (info.row_shape and info.dtype in _SMALL_INTEGERS and info.name != COORDS)
+    ]
+    if options.dtype and uncast:
+        _warn(
+            "dtype",
+            f"some arrays of {root}" if casts else root,
+            f"it casts only floats with two axes or more, so {', '.join(uncast)}. If integers "
+            "hold the bits of floats, view them as those floats first",
+        )
+    given = json.loads(json.dumps(dict(options.provenance)))
+    stored = json.loads(json.dumps(dict(manifest.provenance)))
+    if lost := [name for name, value in given.items() if stored.get(name) != value]:
+        _warn("provenance", root, f"the store is finished, and keeps its own {listing(lost)}")
+
+
+def warn_overruled(root: Path, rank: int, own: WriteOptions, first: WriteOptions) -> None:
+    """Warn of each option that this rank set, and rank 0 set otherwise."""
+    for name, value in vars(own).items():
+        if value and value != getattr(first, name):
+            _warn(name, root, f"rank {rank} gave {value!r}, but only rank 0's options count")
+
+
+def _warn(name: str, where: object, reason: str) -> None:
+    warnings.warn(f"{option(name)} has no effect on {where}: {reason}", stacklevel=1)
