@@ -76,14 +76,23 @@ class _Given(NamedTuple):
         entries = self.value
         if isinstance(entries, dict):
             return [(name, self._replace(value=at)._location()) for name, at in entries.items()]
-        stores: list[tuple[str | None, str]] = []
-        for entry in entries if isinstance(entries, list) else [entries]:
-            name, named, location = (text := self._replace(value=entry).text()).partition("=")
-            if named and "/" not in name:
-                stores.append((name, self._replace(value=location)._location()))
-            else:
-                stores.append((None, self._replace(value=text)._location()))
-        return stores
+        listed = entries if isinstance(entries, list) else [entries]
+        return [self._replace(value=entry)._store() for entry in listed]
+
+    def _store(self) -> tuple[str | None, str]:
+        """`NAME=LOCATION`, unless the whole is a path, as in a sweep's `lr=1e-3/acts.zarr`."""
+        name, named, rest = self.text().partition("=")
+        if not named or "/" in name:
+            return None, self._location()
+        location = self._replace(value=rest)._location
+        if not os.path.exists(self.path()):
+            return name, location()
+        if rest and os.path.exists(location()):
+            self.refuse(
+                f"one store, but both that path and {rest!r} exist; start it with ./ for the "
+                "first, or give the second's absolute path after the ="
+            )
+        return None, self._location()
 
     def _location(self) -> str:
         return self.text() if is_url(self.text()) else str(self.path())

@@ -47,6 +47,19 @@ def test_a_store_is_named_after_its_folder_unless_it_is_given_a_name(tmp_path):
         settings()
 
 
+def test_a_path_with_an_equals_sign_is_a_path_if_it_exists(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "lr=1e-3/a.zarr").mkdir(parents=True)
+    assert settings("lr=1e-3/a.zarr").stores == {"a": str(tmp_path / "lr=1e-3/a.zarr")}
+    assert settings("b=lr=1e-3/a.zarr").stores == {"b": str(tmp_path / "lr=1e-3/a.zarr")}
+    assert settings("lr=1e-3").folders == (("", tmp_path / "lr=1e-3"),)
+    assert settings("lr=later.zarr").stores == {"lr": str(tmp_path / "later.zarr")}
+    (tmp_path / "1e-3/a.zarr").mkdir(parents=True)
+    with pytest.raises(InvalidArgumentError, match=r"both that path and '1e-3/a\.zarr' exist"):
+        settings("lr=1e-3/a.zarr")
+    assert settings("./lr=1e-3/a.zarr").stores == {"a": str(tmp_path / "lr=1e-3/a.zarr")}
+
+
 def test_flags_beat_variables_which_beat_the_file(tmp_path):
     path = config(tmp_path, 'stores = ["a.zarr"]\nthreads = 1\nmemory = "1GiB"\ndrain_seconds = 1')
     environ = {"ACTFEED_CONFIG": path, "ACTFEED_THREADS": "2", "ACTFEED_MEMORY": "2GiB"}
