@@ -35,6 +35,7 @@ class Call:
         self.stack = ExitStack()
         self.resting_since = math.inf
         """When a stream last had all its credits spent, while it still has."""
+        self.reserved_bytes = 0
         self._heartbeats = heartbeats
         self._outbox: queue.SimpleQueue[_Item | Error | None] = queue.SimpleQueue()
         self._sent = threading.Condition()

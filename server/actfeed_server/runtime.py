@@ -29,7 +29,7 @@ class Runtime:
     def open_feed(self, call: Call, spec: pb.FeedSpec) -> Feed:
         feed = open_feed(self.open_view(spec), spec, self.tables, call.stack, call.progress)
         nbytes = feed.order.batch_rows() * sum(output.row_bytes for output in feed.view.outputs)
-        remedy = "lower batch_size, or ask for fewer arrays"
+        remedy = "lower the batch size, or ask for fewer arrays"
         check_limit("batch bytes", nbytes, self.limits.batch_bytes, "bytes in a step", remedy)
         return feed
 
@@ -44,6 +44,7 @@ class Runtime:
     def reserve(self, call: Call, nbytes: int, what: str) -> None:
         """Take `nbytes` of the budget until the call ends."""
         call.stack.callback(self.budget.reserve(nbytes, what))
+        call.reserved_bytes += nbytes
 
     def close(self) -> None:
         if self.rings:

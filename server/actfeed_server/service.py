@@ -130,11 +130,16 @@ class Service:
             self._report(visit, error)
             status.abort(context, error)
 
-    def _end_resting_streams(self) -> None:
-        """Rather than refuse a newcomer. Each opens again when its trainer next wants a batch."""
-        for visit in self.visits.current():
-            if visit.call.resting_since < time.monotonic() - _REST_SECONDS:
-                visit.call.fail(status.IdleError("the stream was at rest, and memory ran short"))
+    def _end_resting_streams(self, nbytes: int) -> None:
+        """Free `nbytes` rather than refuse a newcomer, from the streams that have rested longest.
+
+        Each opens again when its trainer next wants a batch.
+        """
+        calls = [visit.call for visit in self.visits.current()]
+        for call in sorted(calls, key=lambda call: call.resting_since):
+            if nbytes > 0 and call.resting_since < time.monotonic() - _REST_SECONDS:
+                call.fail(status.IdleError("the stream was at rest, and memory ran short"))
+                nbytes -= call.reserved_bytes
 
     def _count_ended(self) -> None:
         self.ended_calls += 1

@@ -75,7 +75,7 @@ def caller(tmp_path_factory):
     with serve({"acts": path}, MEMORY) as daemon, Caller(daemon.address) as caller:
         yield caller
         eventually(lambda: not daemon.service.visits.current())
-        daemon.runtime.tables.expire(everything=True)
+        daemon.runtime.tables.drop_unused(1 << 60)
         assert daemon.runtime.budget.usage().reserved == 0
         assert caller.ask("Stream", *GOOD["Stream"])
 

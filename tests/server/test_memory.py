@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import actfeed
-from actfeed.errors import ActfeedWarning, LimitError
+from actfeed.errors import ActfeedWarning, CorruptDataError, LimitError
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_proto.wire import SERVICE
 from actfeed_server.cache.budget import Budget
@@ -204,6 +204,29 @@ def test_streams_at_rest_make_room_for_a_new_one(served, expected):
     feeds = [feed(prefetch=0, shuffle=False) for _ in range(10)]
     for batch in expected(shuffle=False)[:2]:
         assert [ids_of(own.iter_steps(1)) for own in feeds] == [[batch]] * 10
+
+
+@pytest.mark.filterwarnings("ignore::actfeed.errors.ActfeedWarning")
+def test_only_the_streams_that_are_in_the_way_are_ended(served):
+    daemon, feed = served("1MiB")
+    for number in range(4):
+        next(iter(feed(prefetch=0, shuffle=False, name=f"job {number}")))
+    usage = daemon.runtime.budget.usage()
+    daemon.runtime.budget.reserve(usage.limit - usage.reserved + 1, "a newcomer")()
+    open_streams = [metric(daemon, "actfeed_open_streams", run=f"job {n}") for n in range(4)]
+    assert open_streams == [0, 1, 1, 1]
+
+
+def test_chunks_that_were_never_read_are_not_hits(tmp_path, open_feed):
+    path = write_store(tmp_path / "s", 1024)
+    (path / "x/c").rename(tmp_path / "aside")
+    with serve({"s": path}) as daemon:
+        feed = open_feed("s", server=daemon.address, prefetch=0)
+        with pytest.raises(CorruptDataError):
+            next(iter(feed))
+        (tmp_path / "aside").rename(path / "x/c")
+        next(iter(feed))
+        assert feed.stats()["cache_hits"] == 0
 
 
 def test_a_client_that_stops_reading_mid_parcel_holds_no_window(served, expected):

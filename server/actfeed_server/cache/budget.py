@@ -78,8 +78,8 @@ class Budget:
         self._promised = 0  # Reserved, but not handed out until others have made way.
         self._private = 0
         self._waiting = 0  # Requests that are making room for what they need now.
-        self.reclaimers: list[Callable[[], None]] = []
-        """Each gives up reservations that are not in use, the cheapest to lose first."""
+        self.reclaimers: list[Callable[[int], None]] = []
+        """Each gives up unused reservations of so many bytes, the cheapest to lose first."""
 
     def usage(self) -> Usage:
         with self.lock:
@@ -100,7 +100,7 @@ class Budget:
         for _ in range(_RECLAIM_ROUNDS):
             for reclaim in self.reclaimers:
                 if is_crowded():
-                    reclaim()
+                    reclaim(self._reserved + nbytes - self.limit)
             with self.lock:  # A stream that has just ended may still hold its ring.
                 if self._freed.wait_for(lambda: not is_crowded(), _RECLAIM_SECONDS):
                     break

@@ -104,7 +104,7 @@ class ChunkCache:
             missing = slots < 0
             slots[missing] = pool.assign(want.keys()[missing])
             pool.pin(slots[missing])
-            pinned.append(Pinned(pool, slots, len(slots) - int(np.count_nonzero(missing))))
+            pinned.append(Pinned(pool, slots, pool.count_filled(slots)))
         self._trim()
         return pinned
 

@@ -113,6 +113,10 @@ class Pool:
             if start < stop:
                 self._memory.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
+    def count_filled(self, slots: Ids) -> int:
+        """Those that hold their chunk or are being read. A lease may end before it reads any."""
+        return int(np.count_nonzero(self._states[slots] != _EMPTY))
+
     def unready(self, slots: Ids) -> NDArray[np.bool_]:
         unready: NDArray[np.bool_] = self._states[slots] != _READY
         return unready

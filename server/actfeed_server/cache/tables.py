@@ -38,7 +38,7 @@ class Tables:
         self._budget = budget
         self._lock = threading.Lock()
         self._entries: dict[Hashable, _Entry] = {}
-        budget.reclaimers.append(lambda: self.expire(everything=True))
+        budget.reclaimers.append(self.drop_unused)
 
     @contextlib.contextmanager
     def use(
@@ -73,14 +73,23 @@ class Tables:
                 entry.used_at = time.monotonic()
             self.expire()
 
-    def expire(self, *, everything: bool = False) -> None:
+    def drop_unused(self, nbytes: int) -> None:
+        """Free `nbytes`, or as many as there are, from the tables that were used longest ago."""
+        with self._lock:
+            for key, entry in sorted(self._entries.items(), key=lambda pair: pair[1].used_at):
+                if nbytes > 0 and not entry.users and entry.value is not None:
+                    nbytes -= entry.value.nbytes + _ENTRY_BYTES
+                    del self._entries[key]
+                    entry.release()
+
+    def expire(self) -> None:
         """Drop the unused tables that are too old, or too many."""
         with self._lock:
             room = self._budget.limit // _KEEP_SHARE
             unused = [(key, entry) for key, entry in self._entries.items() if not entry.users]
             for key, entry in sorted(unused, key=lambda pair: -pair[1].used_at):
                 age = time.monotonic() - entry.used_at
-                if entry.value is not None and not everything:
+                if entry.value is not None:
                     room -= entry.value.nbytes + _ENTRY_BYTES
                     if age < (_KEEP_SECONDS if room >= 0 else _GRACE_SECONDS):
                         continue
