@@ -6,7 +6,7 @@ import pickle
 import sys
 import weakref
 from datetime import timedelta
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from actfeed_storage.dtypes import Array
 from actfeed_storage.write.team import ALONE, Team
 
 if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup, Store
+    from torch._C._distributed_c10d import Store
+    from torch.distributed import ProcessGroup
 
 T = TypeVar("T")
 
@@ -36,15 +37,16 @@ class _GlooTeam:
         self.rank = rank
         self.size = size
         self._store = store  # Rank 0's may be the server that the others use.
+        own = dist.PrefixStore("actfeed", store)  # type: ignore[attr-defined]
         try:
-            gloo = dist.ProcessGroupGloo(dist.PrefixStore("actfeed", store), rank, size, _PATIENCE)
+            gloo = dist.ProcessGroupGloo(own, rank, size, _PATIENCE)
         except RuntimeError as error:
             raise UnavailableError(
                 f"rank {rank} cannot connect to the other ranks ({error}); "
                 "set GLOO_SOCKET_IFNAME to a network interface that joins their hosts"
             ) from error
         # Gloo's threads can abort the process if they outlive the interpreter.
-        self._open = [gloo]
+        self._open: list[Any] = [gloo]
         weakref.finalize(self, self._open.clear)
 
     def share(self, value: T) -> list[T]:
@@ -92,14 +94,14 @@ def current_team(group: "ProcessGroup | None" = None) -> Team:
 @functools.cache
 def _launched_team() -> Team:
     """The ranks that a launcher started, when the program has made no group of them."""
-    import torch.distributed as dist
+    from torch.distributed.rendezvous import rendezvous
 
     if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.getenv(name)]:
         raise InvalidArgumentError(
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the environment lacks "
             f"{', '.join(missing)}; start the job with torchrun, or unset WORLD_SIZE"
         )
-    return _GlooTeam(*next(dist.rendezvous("env://", timeout=_PATIENCE)))
+    return _GlooTeam(*next(rendezvous("env://", timeout=_PATIENCE)))
 
 
 _teams: "weakref.WeakKeyDictionary[ProcessGroup, Team]" = weakref.WeakKeyDictionary()

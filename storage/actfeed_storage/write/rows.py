@@ -179,9 +179,10 @@ def _refuse_overflow(name: str, values: Array, cast: Array, first_row: int) -> N
     if changed.any():
         first = changed.argmax()
         row = np.flatnonzero(odd)[first] // cast[0].size
+        limit = float(ml_dtypes.finfo(cast.dtype).max)  # type: ignore[no-untyped-call]
         raise InvalidArgumentError(
             f"array {name!r}, row {first_row + row:,} overflows {cast.dtype.name}: "
             f"{before[first]:g} would become {after[first]:g}, since that type ends at "
-            f"{float(ml_dtypes.finfo(cast.dtype).max):g}; give a wider {option('dtype')} or none, "
+            f"{limit:g}; give a wider {option('dtype')} or none, "
             "or scale the values down"
         )
