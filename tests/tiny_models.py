@@ -15,9 +15,9 @@ CONTEXT = 16
 LAYER = "transformer.h.1"
 
 
-def tiny_tokenizer(template="$A", **options):
+def tiny_tokenizer(template="$A", words=WORDS, **options):
     """Reads the word `w7` as token 7."""
-    core = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "<unk>"))
+    core = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     core.post_processor = processors.TemplateProcessing(
         template, special_tokens=[("<s>", BOS), ("</s>", EOS)]

@@ -2,15 +2,17 @@
 
 import json
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from actfeed._harvest.models import load_tokenizer
+from actfeed._harvest.models import load_tokenizer, origin
+from actfeed._harvest.vocabulary import disputed_ids
 from actfeed._remote.source import Source
 from actfeed._tensors import to_numpy
-from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.errors import InvalidArgumentError, MismatchError, NotFoundError
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_storage.convert.rows import SOURCE_ROW
 from actfeed_storage.dtypes import Array, Ids
@@ -18,7 +20,9 @@ from actfeed_storage.opening import open_store
 from actfeed_storage.selection import checked_ids
 
 if TYPE_CHECKING:
+    from actfeed._feed.aligned import Aligned
     from actfeed._feed.feed import Feed
+    from actfeed._feed.mixture import Mixture
 
 
 class Excerpt(NamedTuple):
@@ -40,7 +44,7 @@ class _Tokens(NamedTuple):
 
 
 def text_around(
-    source: "str | os.PathLike[str] | Feed",
+    source: "str | os.PathLike[str] | Feed | Aligned | Mixture",
     row_ids: Any,
     *,
     before: int = 12,
@@ -52,32 +56,108 @@ def text_around(
     The text stops where rows were left out of the store. A shuffled copy is refused.
 
     Args:
-        source: The path or URL of a store that has a `token` column, or any feed of one.
-        row_ids: Rows of the store, such as a batch's `row_id`.
+        source: The path or URL of a store that has a `token` column, or any feed of one,
+            or an `Aligned` or a `Mixture` of such stores.
+        row_ids: Rows of the store, such as a batch's `row_id`. For a mixture, the pair
+            `(source_ids, row_ids)`.
         before: The most tokens to show before each row.
         after: The most tokens to show after it.
         tokenizer: A Hugging Face tokenizer, or its name. Default: the one that the store names.
     """
     if min(before, after) < 0:
         raise InvalidArgumentError(f"before ({before}) and after ({after}) must be 0 or more")
-    store = _stored(source) if isinstance(source, str | os.PathLike) else _served(source)
+    if isinstance(source, str | os.PathLike):
+        return _around(_stored(source), row_ids, before, after, tokenizer)
+    # These need torch, which reading a store by its path does not.
+    from actfeed._feed.aligned import Aligned
+    from actfeed._feed.feed import Feed
+    from actfeed._feed.mixture import Mixture
+
+    if isinstance(source, Feed):
+        return _around(_served(source), row_ids, before, after, tokenizer)
+    if isinstance(source, Aligned):
+        return _around(_shared_tokens(source, row_ids), row_ids, before, after, tokenizer)
+    if not isinstance(source, Mixture):
+        raise InvalidArgumentError(
+            f"source is a {type(source).__name__}; give a store's path, a Feed, an Aligned or a "
+            "Mixture"
+        )
+    sources, ids = _mixture_rows(row_ids, len(source._members))
+    found: dict[int, Excerpt] = {}
+    for index in np.unique(sources).tolist():
+        places = np.flatnonzero(sources == index)
+        member = source._members[index]
+        excerpts = text_around(member, ids[places], before=before, after=after, tokenizer=tokenizer)
+        found.update(zip(places.tolist(), excerpts, strict=True))
+    return [found[place] for place in range(len(ids))]
+
+
+def _mixture_rows(pair: Any, sources: int) -> tuple[Ids, Array]:
+    parts = [to_numpy(part, "row_ids") for part in pair] if isinstance(pair, tuple | list) else []
+    if len(parts) != 2 or not parts[0].ndim or parts[0].shape != parts[1].shape:
+        raise InvalidArgumentError(
+            "a row id does not say which of a mixture's sources it is from; give the pair "
+            "(batch['source_id'], batch['row_id']), or what mixture.row_ids(step) returns"
+        )
+    return checked_ids(parts[0].reshape(-1), sources, "source_ids"), parts[1].reshape(-1)
+
+
+def _shared_tokens(aligned: "Aligned", row_ids: Any) -> _Tokens:
+    """The tokens of one of the stores, which must agree with the others' at these rows."""
+    stores = [
+        _served(feed)
+        for feed in aligned._members
+        if any(array.name == "token" for array in feed._opened.store.arrays)
+    ]
+    if not stores:
+        raise InvalidArgumentError(
+            "none of the aligned stores has a 'token' column; give text_around a store that has"
+        )
+    ids = checked_ids(to_numpy(row_ids, "row_ids").reshape(-1), stores[0].rows, "row_ids")
+    first, *others = (store.gather(ids[:, None])[0] for store in stores)
+    if not all(np.array_equal(first, other) for other in others):
+        raise MismatchError(
+            "the aligned stores hold different tokens at these rows; give text_around one of them"
+        )
+    return next((store for store in stores if store.provenance.get("tokenizer")), stores[0])
+
+
+def _tokenizer(provenance: Mapping[str, Any], given: Any, tokens: Array) -> Any:
+    named, revision = provenance.get("tokenizer"), provenance.get("tokenizer_revision")
+    if not (named and isinstance(named, str)):
+        named = None
+    if given is None:
+        if named is None:
+            raise InvalidArgumentError("the store does not name its tokenizer; pass tokenizer=")
+        return load_tokenizer(named, revision)
+    if isinstance(given, str | os.PathLike):
+        given = load_tokenizer(os.fspath(given), None)
+    if named is None or named == origin(given) or not hasattr(given, "get_vocab"):
+        return given
+    try:
+        maker = load_tokenizer(named, revision, download=False)
+        fault = "reads them differently" * bool(np.isin(tokens, disputed_ids(maker, given)).any())
+    except NotFoundError:
+        fault = "has another name" if origin(given) else ""
+    if fault:
+        warnings.warn(
+            f"the store's ids were made by the tokenizer {named!r}, and the one given {fault}; "
+            "leave out tokenizer= to use the store's",
+            stacklevel=4,
+        )
+    return given
+
+
+def _around(store: _Tokens, row_ids: Any, before: int, after: int, tokenizer: Any) -> list[Excerpt]:
     ids = checked_ids(to_numpy(row_ids, "row_ids").reshape(-1), store.rows, "row_ids")
     _check_in_order(store)
     if not ids.size:
         return []
-    revision = None
-    if tokenizer is None:
-        tokenizer = store.provenance.get("tokenizer")
-        revision = store.provenance.get("tokenizer_revision")
-    if tokenizer is None:
-        raise InvalidArgumentError("the store does not name its tokenizer; pass tokenizer=")
-    if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = load_tokenizer(os.fspath(tokenizer), revision)
-
     wanted = ids[:, None] + np.arange(-before, after + 1)
     windows = wanted.clip(0, store.rows - 1)
     gathered = zip(store.columns, store.gather(windows), strict=True)
     columns = {name: values.reshape(wanted.shape) for name, values in gathered}
+    tokenizer = _tokenizer(store.provenance, tokenizer, columns["token"])
     joined = (np.diff(windows) == 1) & _follows(columns, store.provenance.get("context"))
     if store.sequence_rows:
         joined &= windows[:, 1:] % store.sequence_rows != 0
@@ -116,8 +196,8 @@ def _follows(columns: Mapping[str, Array], context: object) -> Array:
     follows = np.ones_like(columns["token"][:, 1:], bool)
     if (doc := columns.get("doc")) is not None:
         follows &= doc[:, 1:] == doc[:, :-1]
-    if (origin := columns.get(SOURCE_ROW)) is not None:
-        follows &= np.diff(origin) == 1
+    if (source_row := columns.get(SOURCE_ROW)) is not None:
+        follows &= np.diff(source_row) == 1
     if (position := columns.get("position")) is not None:
         position = position.astype(np.int64)
         onward = np.diff(position) == 1

@@ -12,12 +12,14 @@ from tests.ranks import LOOPBACK
 from tests.support import run_cli
 from tests.tiny_models import (
     LAYER,
+    WORDS,
     as_text,
     assert_same_store,
     random_ids,
     read_store,
     save_tiny_gpt,
     tiny_gpt,
+    tiny_tokenizer,
 )
 
 IDS = random_ids(120)
@@ -117,6 +119,28 @@ def test_a_dataset_of_token_ids_is_streamed(folder, tmp_path, monkeypatch):
     assert_same_store(tmp_path / "s", folder / "whole")
 
 
+def test_dataset_options_that_have_no_effect_say_so(folder, tmp_path):
+    datasets.Dataset.from_dict({"text": ["w5"]}).save_to_disk(tmp_path / "data")
+    command = [*arguments(folder, tmp_path / "s"), "--overwrite", "--max-rows", "1"]
+    unused = ["--split", "train", "--dataset-config", "en", "--revision", "v1"]
+    for corpus in (["--text", folder / "c.txt"], ["--dataset", tmp_path / "data"]):
+        assert "no effect" not in run_cli(*command, *corpus).err
+        outcome = run_cli(*command, *corpus, *unused)
+        assert outcome.code == 0
+        for flag in unused[::2]:
+            assert f"{flag} has no effect" in outcome.err
+
+
+def test_a_dataset_made_by_another_tokenizer_is_refused(folder, tmp_path):
+    tiny_tokenizer(words=[*WORDS[:5], *WORDS[:4:-1]]).save_pretrained(tmp_path / "other")
+    datasets.Dataset.from_dict({"input_ids": IDS}).save_to_disk(tmp_path / "data")
+    record = {"tokenizer_name": str(tmp_path / "other")}
+    (tmp_path / "data" / "sae_lens.json").write_text(json.dumps(record))
+    outcome = run_cli(*arguments(folder, tmp_path / "s"), "--dataset", tmp_path / "data")
+    assert outcome.code == 1
+    assert "not the same token" in outcome.err
+
+
 def test_mistakes_get_a_message(folder, tmp_path):
     tiny_gpt().save_pretrained(tmp_path / "bare")
     (tmp_path / "empty").mkdir()
@@ -125,6 +149,8 @@ def test_mistakes_get_a_message(folder, tmp_path):
         (folder / "model", [], "either --text FILE or --dataset NAME"),
         (folder / "model", ["--text", tmp_path / "no.txt"], "there is no file"),
         (folder / "model", [*text, "--dtype", "int8"], "not a floating-point type"),
+        (folder / "model", [*text, "--batch-size", "0"], "--batch-size (0)"),
+        (folder / "model", [*text, "--context", "99"], "--context (99)"),
         (tmp_path / "empty", text, "cannot load the model"),
         (tmp_path / "bare", text, "tokenizer"),
     ]:
@@ -141,5 +167,5 @@ def test_a_models_own_code_is_not_run_unasked(folder, tmp_path):
     outcome = run_cli(
         "harvest", tmp_path, "--hook", LAYER, "--text", folder / "c.txt", "-o", tmp_path / "s"
     )
-    assert "trust_remote_code" in outcome.err
+    assert "--trust-remote-code" in outcome.err
     assert not (tmp_path / "ran").exists()

@@ -6,7 +6,7 @@ import zarr
 import actfeed
 from tests.daemons import serve
 from tests.support import run_cli
-from tests.tiny_models import LAYER, save_tiny_gpt, tiny_tokenizer
+from tests.tiny_models import LAYER, WORDS, save_tiny_gpt, tiny_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -100,3 +100,32 @@ def test_a_feed_of_a_view_keeps_to_each_sequence(tmp_path):
     assert excerpts == [("w5 w6", " w7", ""), ("", "w8", " w9 w10")]
     with pytest.raises(actfeed.Error, match=r"feed of a \[\*\] view"):
         actfeed.text_around(tmp_path / "s", [0], tokenizer=tiny_tokenizer())
+
+
+def test_mixtures_and_aligned_stores_give_each_rows_text(store, tmp_path):
+    with actfeed.Writer(
+        tmp_path / "other", provenance={"tokenizer": str(store.parent / "model")}
+    ) as writer:
+        writer.append({"token": np.arange(20, 27, dtype=np.int32)})
+    with serve({"a": store, "b": tmp_path / "other"}) as daemon:
+        options = {"server": daemon.address, "batch_size": 4, "arrays": ["token", "row_id"]}
+        with actfeed.Mixture(["a", "b"], weights=[1, 1], **options) as mixture:
+            tokens = next(iter(mixture))["token"]
+            excerpts = actfeed.text_around(mixture, mixture.row_ids(0))
+            assert [excerpt.token.strip() for excerpt in excerpts] == [WORDS[t] for t in tokens]
+            with pytest.raises(actfeed.Error, match="source_id"):
+                actfeed.text_around(mixture, [0, 1])
+        with actfeed.Aligned({"x": "a", "y": "a"}, **options) as aligned:
+            assert actfeed.text_around(aligned, [3, 5]) == actfeed.text_around(store, [3, 5])
+        with (
+            actfeed.Aligned({"x": "a", "y": "b"}, match=None, **options) as aligned,
+            pytest.raises(actfeed.Error, match="different tokens"),
+        ):
+            actfeed.text_around(aligned, [3])
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_tokenizer_that_disagrees_with_the_stores_is_noted(store):
+    assert actfeed.text_around(store, [0], tokenizer=tiny_tokenizer())[0].token == "w5"
+    with pytest.warns(UserWarning, match="reads them differently"):
+        actfeed.text_around(store, [0], tokenizer=tiny_tokenizer(words=[*WORDS[:5], *WORDS[:4:-1]]))

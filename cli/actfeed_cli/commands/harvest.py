@@ -34,7 +34,7 @@ def command(
         str | None, Option(help="A Hugging Face dataset's name or folder, instead of --text.")
     ] = None,
     dataset_config: Annotated[str | None, Option(help="The dataset's configuration.")] = None,
-    split: Annotated[str, Option(help="The dataset's split.")] = "train",
+    split: Annotated[str | None, Option(help="The dataset's split. Default: train.")] = None,
     field: Annotated[
         str | None,
         Option(help="The field of a record to read. Default: text, input_ids or tokens."),
@@ -72,12 +72,17 @@ def command(
     if bool(text) == (dataset is not None):
         raise InvalidArgumentError("name the corpus with either --text FILE or --dataset NAME")
     from actfeed._harvest.corpus import open_dataset
+    from actfeed._harvest.settings import note_unused
 
     corpus: dict[str, Any] = {"files": text}
     if dataset is not None:
-        origin = {"dataset": dataset, "config": dataset_config, "split": split}
+        origin = {"dataset": dataset, "config": dataset_config, "split": split or "train"}
         documents = open_dataset(dataset, dataset_config, split)
         corpus = {"documents": documents, "provenance": {"corpus": origin}}
+    else:
+        for name, value in (("dataset_config", dataset_config), ("split", split)):
+            if value is not None:
+                note_unused(name, "the corpus comes from --text")
     # The bars of Hugging Face's loaders would be drawn across this one.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     leads = os.environ.get("RANK", "0") == "0"

@@ -1,5 +1,6 @@
 """Harvesting: a model and a corpus become a store.
 
 `corpus` reads documents, `tokens` fixes their sequences and rows, `hooks` captures one forward
-pass, `sources` turns sequences or samples into batches, and `job` hands them to the writer.
+pass, `axes` finds which of its values belong to which input, `sources` and `samples` make batches,
+and `job` hands them to the writer.
 """

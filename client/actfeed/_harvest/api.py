@@ -2,8 +2,9 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -11,8 +12,9 @@ import torch
 from actfeed._harvest import corpus, models
 from actfeed._harvest.hooks import resolve_hooks
 from actfeed._harvest.job import make_job
-from actfeed._harvest.settings import Settings
-from actfeed._harvest.sources import SampleSource, Source, TextSource
+from actfeed._harvest.samples import SampleSource
+from actfeed._harvest.settings import Settings, note_unused
+from actfeed._harvest.sources import Source, TextSource
 from actfeed._harvest.tokens import Splitter, spill
 from actfeed._team import current_team
 from actfeed_proto.errors import InvalidArgumentError
@@ -63,7 +65,7 @@ def harvest(
         path: The store's folder.
         hooks: Each is `[NAME=]MODULE[:input]`. In MODULE, `*` matches within one part of a name.
         files: `.txt` (a document a line), `.jsonl` or `.parquet` files, or folders of them.
-        documents: Strings, lists of token ids or records, such as a Hugging Face dataset.
+        documents: Strings, lists of token ids or records, as in a dataset or a table.
         samples: Inputs that are not text: a tensor, or a dataset of tensors or dicts of them.
         tokenizer: A Hugging Face tokenizer, or its name. Default: that of a model given by name.
         field: The field of a record to read. Default: "text", else "input_ids", else "tokens".
@@ -73,7 +75,8 @@ def harvest(
         feature_axis: For samples, the axis of a hook's value that becomes a row.
         batch_size: Sequences or samples in a forward pass.
         max_rows: Stop after this many rows.
-        device: Move the model there. "auto", a named model's default, is this rank's GPU if any.
+        device: Move the model there. "cuda" is this rank's GPU. So is "auto", a named model's
+            default, if there is one.
         revision: The branch, tag or commit of a model on the hub. For a module it is recorded.
         model_dtype: The type in which a named model computes. Default: that of its checkpoint.
         trust_remote_code: Let a named model run code from its repository.
@@ -99,6 +102,15 @@ def harvest(
     )
     root = local_root(os.fspath(path))
     paths = None if files is None else corpus.find_files(files)
+    if samples is None and feature_axis is not None:
+        note_unused("feature_axis", "a row of text holds all of its token's values")
+    if samples is not None:
+        for_text = {"tokenizer": tokenizer, "field": field, "encoding": encoding}
+        for name, value in {**for_text, "context": context, "bos": bos or None}.items():
+            if value is not None:
+                note_unused(name, "samples go to the model as they are")
+        tokenizer = None
+    _note_unused_loading(model, tokenizer, revision, trust_remote_code)
 
     # Only what is loaded here is known to be at the commit that the hub's cache points to.
     commit, tokenizer_commit = revision, None
@@ -121,19 +133,32 @@ def harvest(
         models.place(model, device)
 
     team = current_team()
-    with _evaluating(model):
+    where = models.input_device(model)
+    # Pinned memory and tensors made for plain "cuda" go to the thread's current GPU.
+    with _evaluating(model), torch.cuda.device(where) if where.type == "cuda" else nullcontext():
+        made_by = {"tokenizer": models.origin(tokenizer), "tokenizer_revision": tokenizer_commit}
+        cleared: dict[str, None] = {}
         source: Source
         if samples is not None:
             source = SampleSource(model, chosen, samples, settings)
         else:
             splitter = Splitter(model, tokenizer, settings)
+            used: set[str] = set()
             texts = (
-                corpus.read_objects(documents, settings)
+                corpus.read_objects(documents, settings, used)
                 if paths is None
-                else corpus.read_files(paths, settings)
+                else corpus.read_files(paths, settings, used)
             )
             sequences = spill(splitter.split(texts), max_rows, root)
-            source = TextSource(model, chosen, splitter, sequences)
+            if field is not None and "field" not in used:
+                note_unused("field", "the documents are not records with fields")
+            if encoding is not None and "encoding" not in used:
+                note_unused("encoding", "it is only for text files that have no byte-order mark")
+            if splitter.makers != {None}:
+                # A resumed store may name the model's tokenizer, so both facts are overwritten.
+                cleared = dict.fromkeys(made_by)
+                made_by = {"tokenizer": min(filter(None, splitter.makers))}
+            source = TextSource(model, chosen, splitter, sequences, batch_size)
         key = {
             "weights": models.fingerprint(model),
             "hooks": {hook.array: f"{hook.module}:{hook.side}" for hook in chosen},
@@ -144,15 +169,33 @@ def harvest(
             "model": models.origin(model) or type(model).__name__,
             "revision": commit,
             "hooks": key["hooks"],
-            "tokenizer": models.origin(tokenizer),
-            "tokenizer_revision": tokenizer_commit,
+            **made_by,
             "context": source.facts.get("context"),
             "corpus": None if paths is None else [str(file) for file in paths[:_NAMED_FILES]],
         }
         known = {name: value for name, value in facts.items() if value is not None}
-        options = dataclasses.replace(options, provenance={**known, **options.provenance})
-        job = make_job(source, chosen, settings, key)
+        options = dataclasses.replace(
+            options, provenance={**cleared, **known, **options.provenance}
+        )
+        job = make_job(source, chosen, settings, key, allow_nonfinite=allow_nonfinite)
         return write_job(root, job, options, overwrite=overwrite, team=team, progress=progress)
+
+
+def _note_unused_loading(
+    model: Any, tokenizer: Any, revision: str | None, trust_remote_code: bool
+) -> None:
+    if not isinstance(model, torch.nn.Module):
+        if revision is not None and os.path.isdir(model):
+            note_unused("revision", "the model is a folder")
+        return
+    if revision is not None:
+        warnings.warn(
+            "revision= is only recorded, as the model is already loaded; give the model by name "
+            "to load that revision, or record it with provenance=",
+            stacklevel=1,
+        )
+    if trust_remote_code and not isinstance(tokenizer, str | os.PathLike):
+        note_unused("trust_remote_code", "nothing is loaded by name")
 
 
 @contextmanager

@@ -91,6 +91,11 @@ def capture(
     return {hook.array: rows[hook.array] for hook in hooks}
 
 
+def copied(_hook: Hook, value: torch.Tensor) -> torch.Tensor:
+    """For `capture`: the whole value."""
+    return value.clone()
+
+
 def _expand(spec: str, modules: Sequence[str]) -> list[Hook]:
     name, _, target = (part.strip() for part in spec.rpartition("="))
     pattern, _, side = target.partition(":")

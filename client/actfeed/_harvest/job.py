@@ -1,6 +1,7 @@
 """Turns a source's batches into the rows that the writer asks for."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from actfeed._harvest.hooks import Hook, norm_columns
 from actfeed._harvest.settings import Settings
 from actfeed._harvest.sources import Batch, Source
 from actfeed._tensors import to_numpy
+from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.spelling import option
 from actfeed_storage.dtypes import Array
 from actfeed_storage.write.bulk import Job
 
@@ -18,7 +21,12 @@ _Pending = Callable[[], dict[str, Array]]
 
 
 def make_job(
-    source: Source, hooks: Sequence[Hook], settings: Settings, key: Mapping[str, Any]
+    source: Source,
+    hooks: Sequence[Hook],
+    settings: Settings,
+    key: Mapping[str, Any],
+    *,
+    allow_nonfinite: bool,
 ) -> Job:
     """Batch `n` always holds the same items, so no value depends on who asks for which rows."""
     ends, size, norms = source.ends, settings.batch_size, norm_columns(hooks)
@@ -31,13 +39,33 @@ def make_job(
         row = int(ends[first - 1]) if first else 0
         batches = (source.run(i, min(i + size, len(ends))) for i in range(first, last + 1, size))
         for arrays in _on_host(batches, norms):
-            yield {name: rows[max(0, start - row) : stop - row] for name, rows in arrays.items()}
+            piece = {name: rows[max(0, start - row) : stop - row] for name, rows in arrays.items()}
+            for name, norm in norms.items():
+                piece[norm] = _mended_norms(name, piece[name], piece[norm], allow_nonfinite)
+            yield piece
             row += len(arrays["doc"])
 
     item_ends = ends
     if settings.max_rows is not None and settings.max_rows < ends[-1]:
         item_ends = np.minimum(ends, settings.max_rows)
     return Job(rows=int(item_ends[-1]), key=key, read=read, item_ends=item_ends)
+
+
+def _mended_norms(name: str, rows: Array, norms: Array, allow_nonfinite: bool) -> Array:
+    """Squares overflow float32 long before a norm does, so those rows are measured again."""
+    if not (again := np.flatnonzero(np.isinf(norms))).size:
+        return norms
+    wide, norms = rows[again].reshape(len(again), -1).astype(np.float64), norms.copy()
+    with np.errstate(over="ignore"):
+        norms[again] = np.linalg.norm(wide, axis=1)
+    if (np.isinf(norms[again]) & np.isfinite(wide).all(axis=1)).any():
+        fault = f"a row of {name!r} is finite, but its norm overflows the float32 norm column"
+        if not allow_nonfinite:
+            raise InvalidArgumentError(
+                f"{fault}; pass {option('allow_nonfinite=True')} to store that norm as infinity"
+            )
+        warnings.warn(f"{fault}, and is stored as infinity", stacklevel=1)
+    return norms
 
 
 def _on_host(batches: Iterator[Batch], norms: Mapping[str, str]) -> Iterator[dict[str, Array]]:
@@ -61,7 +89,7 @@ def _start_copy(batch: Batch, norms: Mapping[str, str]) -> _Pending:
         if tensor.is_cuda:
             stream = _copy_stream(tensor.device)
             stream.wait_stream(torch.cuda.current_stream(tensor.device))
-            with torch.cuda.stream(stream):
+            with torch.cuda.device(tensor.device), torch.cuda.stream(stream):
                 tensors[name] = tensor.to("cpu", non_blocking=True)
             tensor.record_stream(stream)  # Its memory must not be reused before the copy ends.
             copies.append(stream.record_event())

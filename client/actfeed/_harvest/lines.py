@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.spelling import option
 
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
@@ -34,11 +35,16 @@ _MARK_FAULT = "actfeed.mark_fault"
 codecs.register_error(_MARK_FAULT, lambda error: (_FAULT, getattr(error, "end", 0)))
 
 
-def read_lines(path: Path, encoding: str | None) -> Iterator[tuple[str, str]]:
-    """`(where, line)` for each line that is not blank, without its ending or a byte-order mark."""
+def read_lines(path: Path, given: str | None, used: set[str]) -> Iterator[tuple[str, str]]:
+    """`(where, line)` for each line that is not blank, without its ending or a byte-order mark.
+
+    "encoding" is added to `used` if the file is read in the `given` one.
+    """
     try:
         with DECOMPRESSORS.get(path.suffix.lower(), open)(path, "rb") as binary:
-            encoding = _detect(binary.peek(4096)[:4096], encoding)
+            encoding = _detect(binary.peek(4096)[:4096], given)
+            if encoding == given:
+                used.add("encoding")
             with io.TextIOWrapper(binary, encoding, _MARK_FAULT) as text:
                 for number, raw in enumerate(text, 1):
                     where = f"{path}, line {number}"
@@ -46,8 +52,7 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[tuple[str, str]]:
                         fault = "has invalid bytes" if _FAULT in raw else "has a NUL character"
                         raise InvalidArgumentError(
                             f"{where} is not {encoding} text: it {fault}; mend the line, or name "
-                            "the file's encoding with --encoding (encoding= in Python), such as "
-                            "cp1252"
+                            f"the file's encoding with {option('encoding=')}, such as cp1252"
                         )
                     # Files joined with `cat` have marks in the middle too.
                     line = raw.removesuffix("\n").lstrip("\ufeff")

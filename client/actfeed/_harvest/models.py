@@ -1,6 +1,7 @@
 """Loads models and tokenizers, and says which ones a store came from."""
 
 import hashlib
+import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -10,13 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 from actfeed._tensors import to_numpy
 from actfeed_proto.errors import InvalidArgumentError, NotFoundError
-from actfeed_storage.dtypes import float_name
+from actfeed_proto.spelling import option
+from actfeed_storage.dtypes import DTYPES, float_name
 from actfeed_storage.extras import import_extra
 
 if TYPE_CHECKING:
     import torch
 
 _SAMPLED_WEIGHTS = 4096
+# Set by torchrun, Open MPI, MPICH and srun. Slurm's is last, for it may have started the others.
+_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 
 
 def load_model(
@@ -30,7 +34,7 @@ def load_model(
     precision = "auto" if dtype is None else getattr(torch, float_name(dtype))
     version = tuple(map(int, transformers.__version__.split(".")[:2]))
     typed = {"dtype" if version >= (4, 56) else "torch_dtype": precision}
-    with _loading("model", name):
+    with _loading("model", name), torch.device("cpu"):  # Not torch's default device.
         config = transformers.AutoConfig.from_pretrained(name, **options)
         saved_as = (config.architectures or ["AutoModel"])[0]
         if trust_remote_code and (remote := getattr(config, "auto_map", None)):
@@ -41,34 +45,56 @@ def load_model(
     return model
 
 
-def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool = False) -> Any:
+def load_tokenizer(
+    name: str, revision: str | None, trust_remote_code: bool = False, *, download: bool = True
+) -> Any:
     transformers = import_extra("transformers", "harvest")
     with _loading("tokenizer", name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, revision=revision, trust_remote_code=trust_remote_code
+            name,
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+            local_files_only=not download,
         )
     # Given a folder without tokenizer files, transformers 5 builds one that knows no words.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise NotFoundError(
-            f"{name!r} has no tokenizer; name one with --tokenizer (tokenizer= in Python)"
-        )
+        raise NotFoundError(f"{name!r} has no tokenizer; name one with {option('tokenizer=')}")
     return tokenizer
 
 
-def place(model: "torch.nn.Module", device: Any) -> None:
-    """Move the model. "auto" is this rank's GPU if there is one."""
+def chosen_device(device: Any) -> Any:
+    """This rank's GPU for "cuda", and for "auto" if there is one."""
     import torch
 
-    if device == "auto":
-        gpus = torch.cuda.device_count()
-        device = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % gpus}" if gpus else "cpu"
+    if str(device) not in ("auto", "cuda"):
+        return device
+    if not (gpus := torch.cuda.device_count()):
+        return "cpu" if device == "auto" else device
+    if str(device) == "cuda" and torch.cuda.is_initialized() and torch.cuda.current_device():
+        return f"cuda:{torch.cuda.current_device()}"  # The program has chosen with set_device.
+    ranks = (os.environ.get(name, "").strip() for name in _LOCAL_RANKS)
+    return f"cuda:{next((int(rank) for rank in ranks if rank.isdecimal()), 0) % gpus}"
+
+
+def place(model: "torch.nn.Module", device: Any) -> None:
+    import torch
+
+    device = chosen_device(device)
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InvalidArgumentError(
-            f"cannot use device {str(device)!r} ({error}); choose another, such as 'cpu'"
+            f"cannot use {option('device')} {str(device)!r} ({error}); "
+            "choose another, such as 'cpu'"
         ) from error
     model.to(device)
+
+
+def input_device(model: "torch.nn.Module") -> "torch.device":
+    import torch
+
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    return next((t.device for t in tensors if not t.is_meta), torch.device("cpu"))
 
 
 def origin(loaded: Any) -> str | None:
@@ -93,6 +119,8 @@ def fingerprint(model: "torch.nn.Module") -> str:
 
     It tells checkpoints apart wherever they were loaded from, without reading them whole.
     """
+    import torch
+
     config: dict[str, Any] = getattr(getattr(model, "config", None), "to_dict", dict)()
     kept = {k: v for k, v in config.items() if k[0] != "_" and k != "transformers_version"}
     digest = hashlib.sha256(json.dumps(kept, default=lambda value: type(value).__name__).encode())
@@ -100,11 +128,22 @@ def fingerprint(model: "torch.nn.Module") -> str:
         if not hasattr(weight, "is_meta"):
             continue
         digest.update(f"{name} {weight.dtype} {list(weight.shape)}".encode())
-        if not (weight.is_meta or weight.is_quantized or weight.is_sparse or weight.is_complex()):
+        dense = weight.layout == torch.strided and not (weight.is_meta or weight.is_quantized)
+        if dense and not weight.is_complex():
             # An odd step does not fall on one column of a matrix whose width is a power of two.
-            step = weight.numel() // _SAMPLED_WEIGHTS | 1
-            digest.update(to_numpy(weight.reshape(-1)[::step], name).tobytes())
+            digest.update(raw_bytes(weight, name, weight.numel() // _SAMPLED_WEIGHTS | 1))
     return digest.hexdigest()[:32]
+
+
+def raw_bytes(tensor: "torch.Tensor", what: str, step: int = 1) -> bytes:
+    """The bytes of every `step`th value, even of a type that neither NumPy nor a store holds."""
+    import torch
+
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    if str(tensor.dtype).removeprefix("torch.") not in DTYPES:
+        tensor = tensor.detach().view(getattr(torch, f"int{8 * tensor.element_size()}"))
+    return to_numpy(tensor.reshape(-1)[::step], what).tobytes()
 
 
 @contextmanager
@@ -112,6 +151,8 @@ def _loading(kind: str, name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, ImportError) as error:
+        # transformers names its own argument, which is a flag in a command.
+        cause = str(error).replace("trust_remote_code=True", option("trust_remote_code=True"))
         raise NotFoundError(
-            f"cannot load the {kind} {name!r}; give a Hugging Face name or a folder. {error}"
+            f"cannot load the {kind} {name!r}; give a Hugging Face name or a folder. {cause}"
         ) from error

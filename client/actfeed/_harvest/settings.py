@@ -1,8 +1,10 @@
 """How a corpus becomes batches."""
 
+import warnings
 from dataclasses import dataclass
 
 from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.spelling import option
 
 
 @dataclass(frozen=True)
@@ -23,4 +25,8 @@ class Settings:
             if (value is not None or name == "batch_size") and (
                 type(value) is not int or value < 1
             ):
-                raise InvalidArgumentError(f"{name} ({value!r}) must be a positive integer")
+                raise InvalidArgumentError(f"{option(name)} ({value!r}) must be a positive integer")
+
+
+def note_unused(name: str, reason: str) -> None:
+    warnings.warn(f"{option(name + '=')} has no effect, as {reason}; leave it out", stacklevel=1)

@@ -18,7 +18,10 @@ def harvested(model, tmp_path):
 
     def run(model=model, **options):
         path = tmp_path / f"{next(numbers)}.zarr"
-        defaults = {"hooks": f"x={LAYER}", "tokenizer": tiny_tokenizer()}
+        defaults = {
+            "hooks": f"x={LAYER}",
+            "tokenizer": None if "samples" in options else tiny_tokenizer(),
+        }
         actfeed.harvest(model, path, **{**defaults, **options})
         return read_store(path)
 

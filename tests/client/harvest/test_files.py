@@ -47,9 +47,23 @@ def test_a_folder_of_mixed_files_is_read_in_natural_order(check, tmp_path):
     (folder / "part-2.jsonl.gz").write_bytes(gzip.compress(LINES["jsonl"][0].encode()))
     pyarrow.parquet.write_table(pyarrow.table({"tokens": [[7]]}), folder / "part-10.parquet")
     (folder / "part-11" / "a.txt").write_text(TEXTS[2])
-    for ignored in (".hidden.txt", "README.md"):
+    for ignored in (".hidden.txt", "README.md", "a.csv", "part-11/b.csv"):
         (folder / ignored).write_text("w20")
-    check(files=folder)
+    with pytest.warns(UserWarning, match="skipped 3 .*a.csv and 1 more of its kind, README.md"):
+        check(files=folder)
+
+
+def test_a_folder_with_no_corpus_file_says_what_it_holds(harvested, tmp_path):
+    (tmp_path / "a.jsonl.zst").write_bytes(b"")
+    with pytest.raises(actfeed.Error, match=r"only a\.jsonl\.zst"):
+        harvested(files=tmp_path)
+
+
+def test_a_set_of_files_is_read_in_natural_order(check, tmp_path):
+    paths = [tmp_path / f"{number}.txt" for number in (2, 10, 11)]
+    for path, text in zip(paths, TEXTS, strict=True):
+        path.write_text(text, "utf-8")
+    check(files=set(paths))
 
 
 def test_the_field_can_be_chosen(check, tmp_path):
@@ -65,7 +79,7 @@ def test_the_field_can_be_chosen(check, tmp_path):
         ("c.jsonl", b'{"body": "w5"}', r"c.jsonl, line 1 has no field 'text'.*it has 'body'"),
         ("c.jsonl", b'"w5"\n{"text": null}', r"c.jsonl, line 2 holds None"),
         ("c.jsonl", b'{"text": "\\ud83d"}', r"c.jsonl, line 1 holds half of a surrogate"),
-        ("c.txt", b"w5\nw6\ncaf\xe9\n", r"c.txt, line 3 is not utf-8 text.*--encoding"),
+        ("c.txt", b"w5\nw6\ncaf\xe9\n", r"c.txt, line 3 is not utf-8 text.*encoding="),
         ("c.txt", "w5\nw6".encode("utf-16")[:-1], r"c.txt, line 2 is not utf-16"),
         ("c.txt", b"w5 w6 w7 w8 w9 w10\nw5\0", r"c.txt, line 2 .* NUL"),
         ("c.txt.gz", gzip.compress(b"w5\n" * 99)[:-9], r"cannot read .*c.txt.gz"),

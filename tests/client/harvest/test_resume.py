@@ -10,12 +10,14 @@ OPTIONS = {"documents": IDS, "hooks": LAYER, "batch_size": 4, "shard_rows": 32}
 
 
 def count_passes(model, interrupt_at=None):
+    """Counts whole batches, and not the smaller trial passes."""
     passes = []
 
-    def count(*_):
-        passes.append(1)
-        if len(passes) == interrupt_at:
-            raise KeyboardInterrupt
+    def count(_, inputs):
+        if len(inputs[0]) == OPTIONS["batch_size"]:
+            passes.append(1)
+            if len(passes) == interrupt_at:
+                raise KeyboardInterrupt
 
     model.register_forward_pre_hook(count)
     return passes

@@ -75,3 +75,53 @@ def test_bad_documents_are_refused_before_a_store_is_made(harvested, tmp_path, o
     with pytest.raises(actfeed.Error, match=message):
         harvested(**options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("template", "bos"), [("$A", True), ("<s> $A", False), ("<s> $A", True)])
+@pytest.mark.parametrize("text", ["<s> w5 w6 w7", "w5 w6 <s> w7"])
+def test_text_that_has_a_bos_gets_no_second(harvested, template, bos, text):
+    store = harvested(documents=[text], tokenizer=tiny_tokenizer(template), bos=bos, context=3)
+    assert store["token"].tolist() == [BOS, 5, 6, BOS, 7]
+
+
+def test_text_that_is_already_framed_is_framed_once(harvested):
+    documents = ["<s> w5 w6 </s>", "w7 </s> w8", "<s>"]
+    store = harvested(documents=documents, tokenizer=tiny_tokenizer("<s> $A </s>"), context=4)
+    parts = [part.tolist() for part in np.split(store["token"], store["ends"][:-1])]
+    assert parts == [[BOS, 5, 6, EOS], [BOS, 7, EOS], [BOS, 8, EOS], [BOS, EOS]]
+
+
+@pytest.mark.parametrize(
+    ("name", "mask"),
+    [
+        ("attention_masks", [1, 1, 0, 0]),
+        ("src_key_padding_mask", [False, False, True, True]),
+        ("key_padding_mask", [0, 0, -np.inf, -np.inf]),
+        ("padding_mask", [1, 1, 0, 0]),
+        ("padding_mask", [0, 0, 1, 1]),
+        ("mask", [True, True, False, False]),
+    ],
+)
+def test_masks_under_other_names_remove_padding(harvested, name, mask):
+    store = harvested(documents=[{"input_ids": [5, EOS, EOS, EOS], name: mask}])
+    assert store["token"].tolist() == [5, EOS]
+
+
+def test_a_mask_of_the_loss_removes_nothing(harvested):
+    with pytest.warns(UserWarning, match="'mask' that does not single out the padding"):
+        store = harvested(documents=[{"input_ids": [5, 6, 7], "mask": [0, 0, 1]}])
+    assert store["token"].tolist() == [5, 6, 7]
+
+
+def test_a_tokenizer_need_not_list_its_added_tokens(harvested):
+    class LikeMistrals:
+        all_special_ids = (BOS,)
+
+        def __call__(self, texts, **options):
+            return tiny_tokenizer()(texts, **options)
+
+        def added_tokens_decoder(self):
+            raise NotImplementedError
+
+    store = harvested(documents=["<s> w5"], tokenizer=LikeMistrals())
+    assert store["special"].tolist() == [True, False]

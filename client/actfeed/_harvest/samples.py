@@ -1,0 +1,255 @@
+"""Runs numbered batches of samples, such as images, through the model."""
+
+import functools
+import hashlib
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from actfeed._harvest import masks
+from actfeed._harvest.axes import BatchAxis, Values, attempt, described, find_batch_axes
+from actfeed._harvest.corpus import is_table
+from actfeed._harvest.hooks import Hook, capture, copied
+from actfeed._harvest.models import input_device, raw_bytes
+from actfeed._harvest.settings import Settings
+from actfeed._harvest.sources import Batch
+from actfeed._tensors import to_numpy
+from actfeed_proto.errors import InvalidArgumentError
+from actfeed_storage.dtypes import Array, Ids
+
+_DIGESTED_SAMPLES = 16
+_SEARCHED_SAMPLES = 256
+
+
+class SampleSource:
+    """Samples of one shape. Each gives as many rows as the first, less those of its padding."""
+
+    def __init__(
+        self, model: torch.nn.Module, hooks: Sequence[Hook], samples: Any, settings: Settings
+    ) -> None:
+        sized = hasattr(samples, "__len__") and hasattr(samples, "__getitem__")
+        if not sized or isinstance(samples, str | Mapping) or is_table(samples) or not len(samples):
+            raise InvalidArgumentError(
+                "samples must be a tensor, a list or a dataset that has a length and is not empty; "
+                "give a table as a list of its rows"
+            )
+        self._model, self._hooks, self._total = model, hooks, len(samples)
+        self._samples = getattr(samples, "iloc", samples)  # pandas indexes by label, not by place.
+        self._device = input_device(model)
+        _note_mask_as_label(self._samples[0])
+
+        most = min(settings.batch_size, self._total)
+        small = attempt(self._trial, [2] if most > 2 else [])
+        self._tried, self._base = small or (most, self._trial(most))
+        self._batch = find_batch_axes(hooks, self._trial, self._tried, self._base)
+        self._features = {h.array: self._feature_axis(h, settings.feature_axis) for h in hooks}
+        first = self._arranged(hooks[0], self._base[hooks[0].array], self._tried)
+        self._rows_each = math.prod(first.shape[1:-1])
+        self._mask = masks.mask_name(self._collate([0]))
+        self._mask_places = self._find_mask_places()
+        self._base = {}
+
+        self.ends: Ids = np.cumsum(self._lengths(settings.max_rows), dtype=np.int64)
+        if not self.ends[-1]:
+            raise InvalidArgumentError(f"the samples are all padding; check their {self._mask}")
+        count, digest = len(self.ends), hashlib.sha256()
+        for index in np.unique(np.linspace(0, count - 1, _DIGESTED_SAMPLES, dtype=int)).tolist():
+            for name, value in self._collate([index]).items():
+                digest.update(raw_bytes(value, f"sample {index} {name}"))
+        self.facts: Mapping[str, Any] = {
+            "samples": digest.hexdigest()[:32],
+            "feature_axis": settings.feature_axis,
+        }
+
+    def run(self, first: int, last: int) -> Batch:
+        count, inputs = last - first, self._collate(range(first, last))
+        real = self._real(inputs)
+        docs, positions = np.nonzero(real)
+
+        def to_rows(hook: Hook, value: torch.Tensor) -> torch.Tensor:
+            items = self._arranged(hook, value, count)
+            if (each := math.prod(items.shape[1:-1])) != self._rows_each:
+                raise InvalidArgumentError(
+                    f"array {hook.array!r} has {each:,} rows for sample {first}, "
+                    f"but {self._hooks[0].array!r} has {self._rows_each:,} for sample 0; give "
+                    "samples of one shape, and harvest hooks of different sizes to separate stores"
+                )
+            rows = items.clone(memory_format=torch.contiguous_format).flatten(0, -2)
+            return rows if real.all() else rows[torch.from_numpy(real.ravel()).to(rows.device)]
+
+        activations = capture(self._model, self._hooks, lambda: self._call(inputs), to_rows)
+        return Batch(activations, {"doc": docs + first, "position": positions.astype(np.int32)})
+
+    def _collate(self, indices: Sequence[int]) -> Values:
+        """The model's keyword arguments, or under "" its one positional argument."""
+        loaded = [self._samples[index] for index in indices]
+        inputs = [sample[0] if isinstance(sample, tuple) else sample for sample in loaded]
+        try:
+            named = [dict(x) if isinstance(x, Mapping) else {"": x} for x in inputs]
+            with torch.device("cpu"):  # Arrays and numbers would go to torch's default device.
+                batch: Values = default_collate(named)
+            if not all(isinstance(value, torch.Tensor) for value in batch.values()):
+                raise TypeError("found a value that is not a tensor")
+        except (TypeError, RuntimeError, KeyError) as error:
+            raise InvalidArgumentError(
+                f"cannot stack samples {min(indices)} to {max(indices)} ({error}); each must be a "
+                "tensor or a dict of tensors, of one shape. Text goes in documents="
+            ) from error
+        return batch
+
+    def _call(self, inputs: Values) -> object:
+        named = {name: value.to(self._device, non_blocking=True) for name, value in inputs.items()}
+        positional = [named.pop("")] if "" in named else []
+        return self._model(*positional, **named)
+
+    def _trial(self, count: int, changed: bool = False) -> Values:
+        indices = [index % self._total for index in range(count)]
+        if changed:
+            indices[0] = self._unlike_the_first()
+        inputs = self._collate(indices)
+        return capture(self._model, self._hooks, lambda: self._call(inputs), copied)
+
+    def _unlike_the_first(self) -> int:
+        first = self._collate([0])
+        for index in range(1, min(self._total, _SEARCHED_SAMPLES)):
+            if any(not torch.equal(first[n], v) for n, v in self._collate([index]).items()):
+                return index
+        return 0
+
+    def _cropped(self, name: str, axis: int) -> Values | None:
+        """The hooks' values with this axis of an input halved, if the model accepts that."""
+        inputs = self._collate(range(self._tried))
+        size = inputs[name].shape[axis]
+        for key, value in inputs.items():
+            if key == name or value.shape[axis : axis + 1] == (size,):
+                inputs[key] = value.narrow(axis, 0, (size + 1) // 2).contiguous()
+        # A module must run before it can reject its input.
+        ran = [h._replace(array=f"{h.array}/ran", side="output") for h in self._hooks]
+        run = functools.partial(capture, self._model, [*self._hooks, *ran], to_rows=copied)
+        result = attempt(run, [lambda: self._call(inputs)])
+        return result[1] if result else None
+
+    @functools.cached_property
+    def _cropped_shapes(self) -> list[dict[str, torch.Size]]:
+        inputs = self._collate([0])
+        name = max(inputs, key=lambda name: inputs[name].numel())
+        trials = (self._cropped(name, axis) for axis in range(1, inputs[name].ndim))
+        return [{n: value.shape for n, value in values.items()} for values in trials if values]
+
+    def _feature_axis(self, hook: Hook, given: int | None) -> int:
+        """Counted once the batch is first."""
+        value, batch = self._base[hook.array], self._batch[hook.array]
+        if value.ndim < 2 or not value.numel():
+            raise InvalidArgumentError(
+                f"{described(hook, value)}, with no vector for a sample; hook another module"
+            )
+        others = [axis for axis in range(value.ndim) if axis != batch.axis]
+        axis, doubt = given, ""
+        if given is None and len(others) == 1:
+            axis = others[0]
+        elif given is None and len(others) == 2:
+            shapes = [s[hook.array] for s in self._cropped_shapes]
+            shapes = [shape for shape in shapes if len(shape) == value.ndim]
+            grows = [a for a in others if any(shape[a] != value.shape[a] for shape in shapes)]
+            if grows == others[1:]:
+                doubt = ", and its last axis grows with the input, as features do not"
+            else:
+                axis = others[1]
+        if axis is None or not -value.ndim <= axis < value.ndim or axis % value.ndim not in others:
+            raise InvalidArgumentError(
+                f"{described(hook, value)}{doubt}; say which axis holds the features: "
+                "feature_axis=1 for channels first, or -1 for channels last"
+            )
+        return batch.moved(axis % value.ndim)
+
+    def _arranged(self, hook: Hook, value: torch.Tensor, count: int) -> torch.Tensor:
+        """The value as `[samples, ..., features]`."""
+        batch: BatchAxis = self._batch[hook.array]
+        try:
+            items = batch.first(value, count).movedim(self._features[hook.array], -1)
+        except (IndexError, RuntimeError):
+            items = None
+        if items is None or len(items) != count:
+            raise InvalidArgumentError(
+                f"{described(hook, value)} for {count} samples, which does not fit the axes that "
+                "it had for other batches; hook another module"
+            )
+        return items
+
+    def _find_mask_places(self) -> Ids | None:
+        """For each of a sample's rows, its place in the mask, if all the hooks agree on one."""
+        if self._mask is None or (mask := self._collate([0])[self._mask]).ndim != 2:
+            return None
+        length, cropped, found = mask.shape[1], self._cropped(self._mask, 1), []
+        for hook in self._hooks:
+            grid = self._arranged(hook, self._base[hook.array], self._tried).shape[1:-1]
+            axes = [axis for axis, size in enumerate(grid) if size == length]
+            if cropped:
+                smaller = self._arranged(hook, cropped[hook.array], self._tried).shape[1:-1]
+                axes = [axis for axis in axes if smaller[axis] == (length + 1) // 2]
+            if len(axes) != 1:
+                return None
+            found.append(np.indices(grid)[axes[0]].ravel())
+        return found[0] if all(np.array_equal(found[0], other) for other in found) else None
+
+    def _real(self, inputs: Values) -> Array:
+        """`[samples, rows]`: False for the rows of padding."""
+        shape = len(next(iter(inputs.values()))), self._rows_each
+        if self._mask is None or self._rows_each == 1:
+            return np.ones(shape, bool)
+        if self._mask not in inputs:
+            raise InvalidArgumentError(f"only some samples have {self._mask!r}; give it to all")
+        mask = to_numpy(inputs[self._mask], self._mask)
+        keep = masks.kept(self._mask, mask)
+        if masks.is_clear(self._mask) and self._mask_places is not None:
+            if keep is None:
+                raise InvalidArgumentError(f"a sample's {self._mask} must hold only zeros and ones")
+            return keep[:, self._mask_places]
+        if mask.min() != mask.max():
+            fault = (
+                "it is not known which of its values mean padding"
+                if keep is None
+                else "its entries do not match the hooks' rows one to one"
+            )
+            warnings.warn(
+                f"the samples have {self._mask!r}, but {fault}, so any padding is stored; give "
+                "samples without padding, or leave those rows out of a feed with subset=",
+                stacklevel=1,
+            )
+            self._mask = None
+        return np.ones(shape, bool)
+
+    def _lengths(self, max_rows: int | None) -> Ids:
+        """The rows of each sample, up to the one that reaches `max_rows`."""
+        if self._mask is None or self._mask_places is None or not masks.is_clear(self._mask):
+            needed = self._total if max_rows is None else -(-max_rows // self._rows_each)
+            return np.full(min(self._total, needed), self._rows_each)
+        lengths, rows = [], 0
+        for index in range(self._total):
+            lengths.append(int(self._real(self._collate([index])).sum()))
+            rows += lengths[-1]
+            if max_rows is not None and rows >= max_rows:
+                break
+        return np.array(lengths, np.int64)
+
+
+def _note_mask_as_label(sample: Any) -> None:
+    """`TensorDataset(input_ids, attention_mask)` looks like inputs with labels."""
+    if not (isinstance(sample, tuple) and isinstance(ids := sample[0], torch.Tensor)):
+        return
+    if ids.ndim != 1 or ids.is_floating_point():
+        return
+    for label in sample[1:]:
+        alike = isinstance(label, torch.Tensor) and label.shape == ids.shape
+        if alike and set(label.tolist()) <= {0, 1}:
+            warnings.warn(
+                "all but the first part of each sample is ignored, though one looks like a mask, "
+                "so any padding is stored; give dicts with input_ids and attention_mask",
+                stacklevel=1,
+            )
+            return
