@@ -9,26 +9,25 @@ from pathlib import Path
 
 from actfeed._tensors import to_numpy
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.dtypes import Array
-from actfeed_storage.importers.files import UNNAMED, Tensors
+from actfeed_storage.importers.files import UNNAMED, Entries, by_name
 
 _ZIP_MAGIC = b"PK\x03\x04"
 
 
-def load_torch_file(path: Path) -> Tensors:
-    """The file's tensors, mapped where its format allows. Nested keys are joined by dots."""
+def load_torch_file(path: Path) -> Entries:
+    """The file's entries, mapped where its format allows. Nested keys are joined by dots."""
     with path.open("rb") as file:
         mappable = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
     return _load(path, mmap=True) if mappable else _load_whole(path, path.stat().st_mtime_ns)
 
 
 @functools.lru_cache(maxsize=2)  # A file of activations, and perhaps its file of tokens.
-def _load_whole(path: Path, version: int) -> Tensors:
+def _load_whole(path: Path, version: int) -> Entries:
     """For the format of torch 1.5 and older, which would otherwise be read for each piece."""
     return _load(path, mmap=False)
 
 
-def _load(path: Path, *, mmap: bool) -> Tensors:
+def _load(path: Path, *, mmap: bool) -> Entries:
     import torch
 
     try:
@@ -40,18 +39,20 @@ def _load(path: Path, *, mmap: bool) -> Tensors:
             f"{path} {fault}, and loading arbitrary objects could run code; "
             "save a tensor, or a dict of tensors"
         ) from None
-    return dict(_tensors(saved, "", path))
+    return by_name(_entries(saved, "", path), path)
 
 
-def _tensors(saved: object, name: str, path: Path) -> Iterator[tuple[str, Array]]:
+def _entries(saved: object, name: str, path: Path) -> Iterator[tuple[str, object]]:
     tensor = sys.modules["torch"].Tensor
     if isinstance(saved, tensor):
         yield name or UNNAMED, to_numpy(saved, f"{path}: {name or UNNAMED!r}")
     elif isinstance(saved, Mapping):
         for key, value in saved.items():
-            yield from _tensors(value, f"{name}.{key}" if name else str(key), path)
+            yield from _entries(value, f"{name}.{key}" if name else str(key), path)
     elif isinstance(saved, list | tuple) and any(isinstance(value, tensor) for value in saved):
         raise InvalidArgumentError(
             f"{path} holds a list of tensors, which could be sequences, batches or layers; "
             "save them concatenated, or as a dict by name"
         )
+    else:
+        yield name or UNNAMED, saved

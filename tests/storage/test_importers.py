@@ -13,6 +13,7 @@ from actfeed._torch_files import load_torch_file
 from actfeed_proto.errors import InvalidArgumentError, StorageError, StoreExistsError
 from actfeed_storage.importers import rows as source_rows
 from actfeed_storage.importers.importing import import_store
+from actfeed_storage.importers.source import Join, Settings
 from actfeed_storage.importers.task import Task
 from actfeed_storage.opening import open_store
 from actfeed_storage.write.rows import WriteOptions
@@ -39,10 +40,10 @@ def notes():
 def imported(tmp_path, notes):
     """Imports a path, and gives the store's arrays with its item ends under `None`."""
 
-    def run(path, *, layers=False, **task):
+    def run(path, *, overwrite=False, **settings):
         options = WriteOptions(chunk_rows=4, shard_rows=32)
-        task = Task(tmp_path / "out.zarr", options, note=notes.append, **task)
-        import_store(str(path), task, load_torch_file, layers=layers)
+        task = Task(tmp_path / "out.zarr", options, overwrite, note=notes.append)
+        import_store(str(path), task, load_torch_file, Settings(**settings))
         store = open_store(task.root)
         arrays = {name: store.reader(name).read_rows(0, store.rows) for name in store.arrays}
         return arrays | {None: store.item_ends(store.items).tolist() if store.items else []}
@@ -106,7 +107,10 @@ def test_a_folder_is_read_in_natural_order_past_stray_files(source, imported, no
         (source / name).write_bytes(b"\0\5\26\7")
     got = imported(source)
     np.testing.assert_array_equal(got["activations"], values(20, 4))
-    assert (got["token"].tolist(), notes) == (list(range(20)), [])
+    assert got["token"].tolist() == list(range(20))
+    assert [note.partition(": ")[2] for note in notes] == [
+        "'README.md', 'Thumbs.db', 'metadata.json'"
+    ]
 
 
 def test_three_axes_are_sequences_unless_they_are_said_to_be_layers(source, imported, notes):
@@ -115,7 +119,7 @@ def test_three_axes_are_sequences_unless_they_are_said_to_be_layers(source, impo
     np.testing.assert_array_equal(got["activations"], values(20, 6))
     assert got[None] == [5, 10, 15, 20]
     assert (5 * got["doc"] + got["position"]).tolist() == list(range(20))
-    assert "--layers" in notes[0]
+    assert "layers=True" in notes[0]
     got = imported(source, layers=True, overwrite=True)
     np.testing.assert_array_equal(got["activations_3"], values(4, 5, 6)[:, 3])
     assert ("activations_3_norm" in got, "doc" in got, got[None]) == (True, False, [])
@@ -261,6 +265,7 @@ SAEV_NAMES = [
     ("d_model", "n_examples", "content_tokens_per_example", "max_tokens_per_shard"),
     ("d_model", "n_ex", "patches_per_ex", "patches_per_shard"),
     ("d_vit", "n_imgs", "n_patches_per_img", "n_patches_per_shard"),
+    ("d_vit", "n_imgs", "n_patches_per_img", "max_patches_per_shard"),
 ]
 
 
@@ -280,7 +285,8 @@ def write_saev(folder, names=SAEV_NAMES[0], encoding="utf-8", **changes):
 
 
 @pytest.mark.parametrize(
-    ("names", "encoding"), list(zip(SAEV_NAMES, ["utf-8", "utf-8-sig", "utf-16"], strict=True))
+    ("names", "encoding"),
+    list(zip(SAEV_NAMES, ["utf-8", "utf-8-sig", "utf-16", "utf-8"], strict=True)),
 )
 def test_saev_gives_an_array_a_layer_without_the_unused_tail(source, imported, names, encoding):
     x = write_saev(source, names, encoding)
@@ -341,3 +347,216 @@ def test_a_saelens_cache_must_be_whole_and_within_its_folder(source, imported):
     (source / "state.json").write_text(json.dumps({"_data_files": [{"filename": "../a.arrow"}]}))
     with pytest.raises(InvalidArgumentError, match="not the name of a file in its folder"):
         imported(source)
+
+
+def hook_files(folder):
+    for sign, name in ((1, "mlp_in"), (-1, "mlp_out")):
+        for part in range(2):
+            np.save(folder / f"{name}_{part}.npy", sign * values(5, 4, start=5 * part))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("mlp_in_0", "mlp_out_0"), ("layer_3", "layer_4"), ("blocks.0.hook_z", "blocks.1.hook_z")],
+)
+def test_files_named_after_different_hooks_are_joined_only_when_told(source, imported, names):
+    for name in names:
+        np.save(source / f"{name}.npy", values(5, 4))
+    with pytest.raises(InvalidArgumentError, match=f"different hooks.*{names[1]}"):
+        imported(source)
+    assert len(imported(source, join=Join.ALL)["activations"]) == 10
+
+
+@pytest.mark.parametrize("names", [("wiki", "code"), ("resid_0", "resid_1"), ("a_3_0", "a_4_0")])
+def test_joining_files_that_may_be_hooks_is_noted(source, imported, notes, names):
+    for name in names:
+        np.save(source / f"{name}.npy", values(5, 4))
+    assert len(imported(source)["activations"]) == 10
+    assert f"'{names[1]}.npy'" in notes[0]
+
+
+def test_files_of_different_hooks_become_arrays_side_by_side(source, imported):
+    hook_files(source)
+    got = imported(source, join=Join.NONE)
+    np.testing.assert_array_equal(got["mlp_out_1"], -values(5, 4, start=5))
+    for part in range(2):
+        np.save(source / f"tokens_{part}.npy", np.arange(5) + 5 * part)
+    got = imported(source, join=Join.NUMBERED, overwrite=True)
+    np.testing.assert_array_equal(got["mlp_in"], values(10, 4))
+    np.testing.assert_array_equal(got["mlp_out"], -values(10, 4))
+    assert got["token"].tolist() == list(range(10))
+    np.save(source / "mlp_out_1.npy", values(4, 4))
+    with pytest.raises(InvalidArgumentError, match=r"mlp_out_1\.npy holds 4 rows"):
+        imported(source, join=Join.NUMBERED)
+    (source / "mlp_out_1.npy").unlink()
+    with pytest.raises(InvalidArgumentError, match=r"no file of its number .* 'mlp_out'"):
+        imported(source, join=Join.NUMBERED)
+
+
+def test_a_tensor_with_heads_does_not_push_another_out(source, imported):
+    got = imported(save({"resid": tensor(2, 3, 8), "z": tensor(2, 3, 4, 5)}, source / "a.pt"))
+    np.testing.assert_array_equal(got["resid"], values(6, 8))
+    np.testing.assert_array_equal(got["z"], values(6, 4, 5))
+
+
+@pytest.mark.parametrize("rival", [(2, 4, 3, 3), (8, 64), (5, 4, 8)])
+def test_tensors_with_other_rows_need_token_ids_or_a_choice(source, imported, notes, rival):
+    tensors = {"resid": tensor(2, 3, 8), "rival": tensor(*rival)}
+    if rival == (5, 4, 8):
+        tensors["resid"] = tensor(2, 30, 1)
+    path = save(tensors, source / "a.pt")
+    wanted = tensors["resid"].flatten(0, 1)
+    with pytest.raises(InvalidArgumentError, match=r"'resid' .*'rival' .*not have the same rows"):
+        imported(path)
+    np.testing.assert_array_equal(imported(path, arrays=["resid"])["resid"], wanted)
+    save(tensors | {"tokens": torch.arange(len(wanted)).view(2, -1)}, path)
+    np.testing.assert_array_equal(imported(path, overwrite=True)["resid"], wanted)
+    assert "'rival'" in " ".join(notes)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "doubtful"),
+    [
+        ({"x": (4, 4, 6), "tokens": (4, 4)}, "x"),
+        ({"x": (2, 4, 4, 6), "tokens": (2, 4)}, "x"),
+        ({"x": (6, 4, 6), "mean": (6,)}, "mean"),
+        ({"x": (6, 6), "mean": (6,)}, "mean"),
+        ({"x": (2, 6, 6), "pooled": (2, 6)}, "pooled"),
+        ({"x": (2, 6, 6), "tokens": (2, 6), "label": (2,)}, None),
+        ({"x": (1, 4, 1, 6), "tokens": (1, 4)}, None),
+    ],
+)
+def test_axes_that_equal_sizes_leave_in_doubt_are_noted(source, imported, notes, shapes, doubtful):
+    tensors = {n: torch.ones(s, dtype=int if n == "tokens" else None) for n, s in shapes.items()}
+    imported(save(tensors, source / "a.pt"))
+    said = [note.split("'")[1] for note in notes if "in doubt" in note]
+    assert said == ([doubtful] if doubtful else [])
+
+
+def test_keys_that_are_not_tensors_are_noted_or_recorded(source, imported, notes, tmp_path):
+    tensors = {"x": tensor(3, 4), "tokens": torch.arange(3)}
+    imported(save(tensors | {"texts": ["a"], "cfg": {"model_name": "org/m"}}, source / "a.pt"))
+    assert "left out, since they are not tensors: 'texts'" in notes
+    assert open_store(tmp_path / "out.zarr").provenance["tokenizer"] == "org/m"
+    save_file(tensors, source / "b.safetensors", {"model": "org/m", "tokenizer": "org/t"})
+    imported(source / "b.safetensors", overwrite=True)
+    assert open_store(tmp_path / "out.zarr").provenance["tokenizer"] == "org/t"
+    save(tensors | {"model": "org/other"}, source / "c.pt")
+    (source / "b.safetensors").unlink()
+    imported(source, overwrite=True)
+    assert "tokenizer" not in open_store(tmp_path / "out.zarr").provenance
+    assert "more than one model" in " ".join(notes)
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "message"),
+    [
+        ({"1.pt": {"a.b": tensor(2, 4), "a": {"b": tensor(2, 4)}}}, {}, "named 'a.b'"),
+        ({"1.pt": {"x": tensor(2, 3, 4), "x_0": tensor(2, 4)}}, {"layers": True}, "named 'x_0'"),
+        ({"1.pt": {"x": tensor(2, 4), "mask": torch.tensor([0, -1])}}, {}, "additive"),
+        (
+            {"1.pt": {"x": tensor(2, 4), "tokens": torch.arange(2)}, "tokens_1.pt": torch.ones(2)},
+            {},
+            "differ in 'tokens'",
+        ),
+        ({"1.pt": tensor(2, 4)}, {"arrays": ["y"]}, "no tensor 'y'"),
+        ({"1.pt": tensor(2, 3, 4)}, {"pad_token": 0}, "no sequences of token ids"),
+        ({"1.pt": tensor(2, 3, 4)}, {"pad_left": True}, "needs the padding's id"),
+        ({"chunk-00000000.pt": {"activation": tensor(2, 3, 4)}}, {"join": Join.ALL}, "out join="),
+    ],
+)
+def test_nothing_is_replaced_or_ignored_in_silence(source, imported, files, settings, message):
+    for name, content in files.items():
+        save(content, source / name)
+    with pytest.raises(InvalidArgumentError, match=message):
+        imported(source, **settings)
+
+
+def test_options_without_effect_are_noted(source, imported, notes):
+    path = save({"x": tensor(2, 3, 4, 5, 6), "tokens": torch.arange(6).view(2, 3)}, source / "a.pt")
+    imported(path, layers=True, join=Join.ALL, pad_token=9)
+    assert [n.split("=")[0] for n in notes if "no effect" in n] == ["join", "pad_token", "layers"]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+def test_the_remedy_for_raw_bytes_works(source, imported, monkeypatch, dtype):
+    x = to_numpy((tensor(5, 4) / 7).to(getattr(torch, dtype)), "x")
+    np.save(source / "a.npy", x)
+    with pytest.raises(InvalidArgumentError, match="raw bytes") as refusal:
+        imported(source)
+    monkeypatch.chdir(source)
+    exec(str(refusal.value).partition("this writes: ")[2], {"torch": torch, "numpy": np})
+    got = imported(source / "a.pt")["activations"]
+    assert (got.dtype.name, got.tobytes()) == (dtype, x.tobytes())
+
+
+def write_llamascopium(folder, tokens, masks=("mask", "attention_mask"), **more):
+    """Padding is 0 and the BOS is 1."""
+    tokens = torch.tensor(tokens)
+    tensors = {"activation": tensor(*tokens.shape, 7), "tokens": tokens, **more}
+    return save(
+        tensors | {name: (tokens > 1).int() for name in masks}, folder / "chunk-00000000.pt"
+    )
+
+
+@pytest.mark.parametrize("masks", [("mask", "attention_mask"), ("mask",)])
+@pytest.mark.parametrize(
+    ("tokens", "positions"),
+    [
+        ([[1, 5, 6, 0, 0], [1, 5, 1, 6, 7]], [1, 2, 1, 3, 4]),
+        ([[0, 0, 1, 5, 6], [1, 5, 6, 7, 8]], [1, 2, 1, 2, 3, 4]),
+        ([[0, 0, 5, 6, 7], [5, 6, 7, 8, 9]], [0, 1, 2, 0, 1, 2, 3, 4]),
+    ],
+)
+def test_llamascopium_positions_count_a_masked_bos(source, imported, tokens, positions, masks):
+    write_llamascopium(source, tokens, masks)
+    got = imported(source)
+    assert got["position"].tolist() == positions
+    np.testing.assert_array_equal(got["source"], rows_for(np.flatnonzero(np.array(tokens) > 1), 7))
+
+
+def test_padding_without_a_mask_is_noted_until_its_id_is_given(source, imported, notes):
+    write_llamascopium(source, [[1, 5, 6, 7, 0], [1, 5, 0, 6, 7]], masks=())
+    assert (len(imported(source)["token"]), "have no mask" in notes[0]) == (10, True)
+    write_llamascopium(source, [[0, 5, 0, 0, 0], [0, 5, 0, 6, 7]], masks=())
+    notes.clear()
+    imported(source, overwrite=True)
+    assert "token id (0) with which sequences end" in notes[0]
+    got = imported(source, pad_token=0, overwrite=True)
+    assert (got["token"].tolist(), got[None]) == ([0, 5, 0, 5, 0, 6, 7], [2, 7])
+    write_llamascopium(source, [[0, 0, 0, 5, 6], [0, 5, 0, 6, 7]], masks=())
+    imported(source, pad_token=0, overwrite=True)
+    assert "pad_left=True" in " ".join(notes)
+    got = imported(source, pad_token=0, pad_left=True, overwrite=True)
+    assert (got["token"].tolist(), got["position"].tolist()) == (
+        [5, 6, 5, 0, 6, 7],
+        [0, 1, 0, 1, 2, 3],
+    )
+
+
+def test_hooks_whose_columns_hold_nan_line_up(source, imported):
+    for hook in "ab":
+        write_llamascopium(source / hook, [[1, 5, 6]], loss=torch.tensor([[torch.nan, 2, 3]]))
+    assert imported(source)["loss"].tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("tool", ["Llamascopium", "sidecar", "Activault", "SAELens"])
+def test_a_cache_names_its_tokenizer_and_its_stray_files(source, imported, notes, tmp_path, tool):
+    record = {"model_name": "org/m"}
+    if tool == "Llamascopium":
+        write_llamascopium(source / "h", [[1, 5]], meta=[[record]])
+    elif tool == "sidecar":
+        path = write_llamascopium(source / "h", [[1, 5]])
+        path.with_suffix(".meta.json").write_text(json.dumps([record]))
+    elif tool == "Activault":
+        tensors = {"states": tensor(1, 2, 4), "input_ids": torch.tensor([[1, 5]])}
+        save(tensors, source / "h" / "0f--1_0.saved.pt")
+        (source / "cfg.json").write_text(json.dumps({"transformer_config": record}))
+    else:
+        write_saelens(source, tokens=True)
+        (source / "cache_activations_runner_cfg.json").write_text(json.dumps(record))
+    stray = "stray.arrow" if tool == "SAELens" else "h/stray.pt"
+    (source / stray).touch()
+    imported(source)
+    assert open_store(tmp_path / "out.zarr").provenance["tokenizer"] == "org/m"
+    assert f"'{stray}'" in notes[0]

@@ -1,5 +1,6 @@
 """`actfeed import`."""
 
+from enum import Enum
 from typing import Annotated
 
 import typer
@@ -8,11 +9,32 @@ from actfeed_cli import copying
 from actfeed_cli import store_options as options
 
 
+class Joining(Enum):
+    ALL = "all"
+    NUMBERED = "numbered"
+    NONE = "none"
+
+
 def command(
     source: Annotated[
         str, typer.Argument(metavar="SRC", help="A tensor file, a folder of them, or a cache.")
     ],
     destination: copying.Destination,
+    arrays: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--array",
+            metavar="NAME",
+            help="Keep only this tensor, and the token ids. Repeat it for more.",
+        ),
+    ] = None,
+    join: Annotated[
+        Joining | None,
+        typer.Option(
+            help="Which files of a folder continue one another's rows: all, those whose names "
+            "differ only in a number, or none. The others become arrays side by side."
+        ),
+    ] = None,
     layers: Annotated[
         bool,
         typer.Option(
@@ -20,6 +42,15 @@ def command(
             help="In tensor files, the axis before the last counts layers, not tokens: "
             "store an array for each.",
         ),
+    ] = False,
+    pad_token: Annotated[
+        int | None,
+        typer.Option(
+            metavar="ID", help="Where there is no mask, drop this token from the sequences' ends."
+        ),
+    ] = None,
+    pad_left: Annotated[
+        bool, typer.Option("--pad-left", help="Drop it from their starts too.")
     ] = False,
     dtype: options.Dtype = None,
     compression: options.Compression = "none",
@@ -35,6 +66,7 @@ def command(
     """
     from actfeed._torch_files import load_torch_file
     from actfeed_storage.importers.importing import import_store
+    from actfeed_storage.importers.source import Join, Settings
 
     task = copying.start_task(
         destination,
@@ -45,5 +77,8 @@ def command(
         allow_nonfinite=allow_nonfinite,
         overwrite=overwrite,
     )
-    import_store(source, task, load_torch_file, layers=layers)
+    settings = Settings(
+        arrays or (), Join(join.value) if join else None, layers, pad_token, pad_left
+    )
+    import_store(source, task, load_torch_file, settings)
     copying.summarise(task)

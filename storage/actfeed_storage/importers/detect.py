@@ -1,11 +1,12 @@
 """Recognises the format of a file or a folder."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from actfeed_proto.errors import InvalidArgumentError, NotFoundError
 from actfeed_storage.importers import hooks, plain, saelens, saev
 from actfeed_storage.importers.files import SUFFIXES, LoadTorch, visible_entries
-from actfeed_storage.importers.source import Source
+from actfeed_storage.importers.source import Join, Source
 from actfeed_storage.store import listing
 
 _KNOWN = (
@@ -14,11 +15,11 @@ _KNOWN = (
 )
 
 
-def find_source(path: Path, load_torch: LoadTorch) -> Source:
+def find_source(path: Path, join: Join | None, load_torch: LoadTorch) -> Source:
     if not path.exists():
         raise NotFoundError(f"there is nothing at {path}; {_KNOWN}")
     if not path.is_dir():
-        if source := plain.find([path], load_torch):
+        if source := plain.find([path], join, load_torch):
             return source
         raise InvalidArgumentError(f"cannot import {path}; {_KNOWN}")
     if any((path / name).exists() for name in ("zarr.json", ".zarray", ".zgroup")):
@@ -30,10 +31,21 @@ def find_source(path: Path, load_torch: LoadTorch) -> Source:
         saelens.find(path)
         or saev.find(path)
         or hooks.find(path, entries, load_torch)
-        or plain.find(entries, load_torch)
+        or plain.find(entries, join, load_torch)
     ):
+        if unread := _unread(path, source):
+            note = f"left out, since they hold no rows that this import reads: {listing(unread)}"
+            return replace(source, notes=[*source.notes, note])
         return source
     raise InvalidArgumentError(
         f"found nothing to import in {path}, which holds {listing(e.name for e in entries)}; "
         f"{_KNOWN}"
     )
+
+
+def _unread(root: Path, source: Source) -> list[str]:
+    """The entries of `root`, and of its hooks' folders, that the source makes no use of."""
+    read = {path for part in source.parts for path in part.files}
+    folders = {root, *(path.parent for path in read)}
+    entries = {entry for folder in folders for entry in visible_entries(folder)}
+    return [str(entry.relative_to(root)) for entry in entries - read - folders - {*source.metadata}]

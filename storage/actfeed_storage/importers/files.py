@@ -1,26 +1,35 @@
 """Maps the tensors of one file, and reads the metadata beside it. Nothing here unpickles."""
 
+import functools
 import json
 import math
+import operator
 import re
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from actfeed_proto.errors import Error, InvalidArgumentError, StorageError
 from actfeed_storage.dtypes import DTYPES, Array
 
-Tensors = Mapping[str, Array]
-"""Views of a mapped file. The pages that were read stay resident until the last view dies."""
-LoadTorch = Callable[[Path], Tensors]
+Entries = Mapping[str, object]
+"""A file's tensors, and whatever else it holds.
+
+The tensors are views of the mapped file, whose pages stay resident until the last view dies.
+"""
+LoadTorch = Callable[[Path], Entries]
 
 UNNAMED = "activations"
 SUFFIXES = (".npy", ".safetensors", ".pt", ".pth")
 
+RAW_TYPES = {1: "float8_e4m3fn", 2: "bfloat16"}
+"""By their size, the types that NumPy most often records as raw bytes."""
+
+_T = TypeVar("_T")
 _MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
 _SAFETENSORS_TYPES = {
     "BOOL": "bool",
@@ -33,13 +42,23 @@ _SAFETENSORS_TYPES = {
 }
 
 
-def map_file(path: Path, load_torch: LoadTorch) -> Tensors:
-    """The tensors of a file with one of `SUFFIXES`. A bare one is named `UNNAMED`."""
+def map_file(path: Path, load_torch: LoadTorch) -> Entries:
+    """The entries of a file with one of `SUFFIXES`. A bare tensor is named `UNNAMED`."""
     suffix = path.suffix.lower()
     with reading(path):
         if suffix == ".npy":
             return {UNNAMED: _map_npy(path)}
         return _map_safetensors(path) if suffix == ".safetensors" else load_torch(path)
+
+
+def by_name(entries: Iterable[tuple[str, _T]], path: Path) -> dict[str, _T]:
+    """The entries of a file as a dict, in which none has replaced another."""
+    named: dict[str, _T] = {}
+    for name, value in entries:
+        if name in named:
+            raise InvalidArgumentError(f"{path}: two entries would be named {name!r}; rename one")
+        named[name] = value
+    return named
 
 
 def map_raw(path: Path, dtype: str, shape: tuple[int, ...], offset: int = 0) -> Array:
@@ -58,6 +77,14 @@ def map_raw(path: Path, dtype: str, shape: tuple[int, ...], offset: int = 0) -> 
 def read_json(path: Path) -> Any:
     with reading(path):
         return json.loads(path.read_bytes())  # From bytes, json detects a BOM, UTF-16 and UTF-32.
+
+
+def described(path: Path, *keys: str | int) -> Any:
+    """A value in a JSON file that the rows do not depend on, or None if it cannot be had."""
+    try:
+        return functools.reduce(operator.getitem, keys, read_json(path))
+    except (Error, LookupError, TypeError):
+        return None
 
 
 def listed_file(folder: Path, name: object, listing: Path) -> Path:
@@ -110,27 +137,44 @@ def reading(path: Path) -> Iterator[None]:
 
 def _map_npy(path: Path) -> Array:
     try:
-        return np.asarray(np.lib.format.open_memmap(path, "r"))
+        values = np.asarray(np.lib.format.open_memmap(path, "r"))
     except ValueError as error:
+        if "'<f1'" in str(error):
+            raise InvalidArgumentError(
+                f"{path} holds float8_e5m2, which NumPy can save but not load; "
+                "save the values as a tensor in a .pt or .safetensors file"
+            ) from None
         if "Python objects" not in str(error):
             raise
         raise InvalidArgumentError(
             f"{path} holds pickled Python objects, which are never loaded; save an array of numbers"
         ) from None
+    if values.dtype.kind == "V" and not values.dtype.names and values.itemsize in RAW_TYPES:
+        likely = RAW_TYPES[values.itemsize]
+        raise InvalidArgumentError(
+            f"{path} holds raw bytes ({values.dtype.str}), as NumPy saves {likely} and its like. "
+            "If that is their type, import the file that this writes: torch.save(torch.from_numpy("
+            f"numpy.load({str(path)!r}).view('int{8 * values.itemsize}')).view(torch.{likely}), "
+            f"{path.stem + '.pt'!r})"
+        )
+    return values
 
 
-def _map_safetensors(path: Path) -> Tensors:
+def _map_safetensors(path: Path) -> Entries:
     # The safetensors package cannot give float8 without torch, nor a view that is not a copy.
     with path.open("rb") as file:
         (length,) = struct.unpack("<Q", file.read(8))
         if length > _MAX_HEADER_BYTES:
             raise ValueError(f"its header claims {length:,} bytes")
         header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None) or {}
     entries = sorted(header.items())
     end = max((entry["data_offsets"][1] for _, entry in entries), default=0)
     data = map_raw(path, "uint8", (end,), 8 + length)
-    tensors = {}
+    # Every file that torch writes has the key `format`, which says only that.
+    tensors: dict[str, object] = {
+        f"__metadata__.{key}": text for key, text in metadata.items() if key != "format"
+    }
     for name, entry in entries:
         if entry["dtype"] not in _SAFETENSORS_TYPES:
             raise InvalidArgumentError(

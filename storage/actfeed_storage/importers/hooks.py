@@ -3,15 +3,24 @@
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.dtypes import Array
-from actfeed_storage.importers.files import LoadTorch, Tensors, map_file, visible_entries
-from actfeed_storage.importers.source import Part, Source
+from actfeed_storage.importers.files import (
+    Entries,
+    LoadTorch,
+    by_name,
+    described,
+    map_file,
+    visible_entries,
+)
+from actfeed_storage.importers.merging import merged
+from actfeed_storage.importers.padding import with_bos
+from actfeed_storage.importers.source import MASK, PADDING_MASK, Part, Source
 from actfeed_storage.store import listing
 
 _Key = tuple[int | str, ...]
@@ -26,29 +35,65 @@ class _Format:
     """Matches a file's name. Its groups pair the file with those of other hooks, and order it."""
 
 
-_FORMATS = (
-    _Format(
-        "Llamascopium",
-        "activation",
-        re.compile(r"(?:shard-([0-9]+)-)?chunk-([0-9]{8,})\.(?:safetensors|pt)"),
-    ),
-    _Format("Activault", "states", re.compile(r"(.+)--[0-9]+_.*\.saved\.pt")),
+_LLAMASCOPIUM = _Format(
+    "Llamascopium",
+    "activation",
+    re.compile(r"(?:shard-([0-9]+)-)?chunk-([0-9]{8,})\.(?:safetensors|pt)"),
 )
-_COMPARED_TOKENS = 4096
+_ACTIVAULT = _Format("Activault", "states", re.compile(r"(.+)--[0-9]+_.*\.saved\.pt"))
 
 
 def find(root: Path, entries: Sequence[Path], load_torch: LoadTorch) -> Source | None:
     """The cache in `root`, which holds the hooks' folders or is one of them."""
     folders = {entry: visible_entries(entry) for entry in entries if entry.is_dir()}
     for candidates in ({root: list(entries)}, folders):
-        for kind in _FORMATS:
+        for kind in (_LLAMASCOPIUM, _ACTIVAULT):
             found = {folder.name: _keyed(kind, paths) for folder, paths in candidates.items()}
             if hooks := {hook: files for hook, files in found.items() if files}:
                 first = next(iter(next(iter(hooks.values())).values()))
-                if kind.tensor in map_file(first, load_torch):
+                if kind.tensor in (sample := map_file(first, load_torch)):
                     parts = _parts(kind, root, hooks, load_torch)
-                    return Source(kind.name, parts, {"hooks": list(hooks)})
+                    source = Source(kind.name, parts, {"hooks": list(hooks)})
+                    if kind is _ACTIVAULT:
+                        return _activault(source, first.parent.parent)
+                    return _llamascopium(source, first, sample)
     return None
+
+
+def _activault(source: Source, root: Path) -> Source:
+    config = root / "cfg.json"
+    model = described(config, "transformer_config", "model_name")
+    own = [
+        path.with_name(name)
+        for path in source.parts[0].files
+        for name in ("metadata.json", "statistics.json")
+    ]
+    return replace(source, metadata=[config, *own], model=model if isinstance(model, str) else None)
+
+
+def _llamascopium(source: Source, first: Path, sample: Entries) -> Source:
+    """A record for each sequence names the model: in a .pt file, or beside a .safetensors one."""
+    record = sample.get("meta") or described(first.with_suffix(".meta.json"))
+    while record and isinstance(record, list):
+        record = record[0]
+    model = record.get("model_name") if isinstance(record, dict) else None
+    kept = _shared_mask(sample)
+    counts_bos = kept is not None and not np.array_equal(with_bos(kept), kept)
+    return replace(
+        source,
+        model=model if isinstance(model, str) else None,
+        # Rows whose positions did not count the BOS must not be continued with ones that do.
+        key={"position": "counts the BOS"} if counts_bos else {},
+        pads=True,
+    )
+
+
+def _shared_mask(entries: Entries) -> Array | None:
+    """Llamascopium's one mask of padding and BOS, unless the file tells them apart itself."""
+    masks = [m for name in (MASK, PADDING_MASK) if isinstance(m := entries.get(name), np.ndarray)]
+    if not masks or masks[0].ndim < 2 or not np.array_equal(masks[0], masks[-1]):
+        return None
+    return masks[0].astype(bool)
 
 
 def _keyed(kind: _Format, paths: Sequence[Path]) -> dict[_Key, Path]:
@@ -56,7 +101,7 @@ def _keyed(kind: _Format, paths: Sequence[Path]) -> dict[_Key, Path]:
     for path in paths:
         if match := kind.pattern.fullmatch(path.name):
             words = match.groups("-1")
-            key = words if kind.name == "Activault" else tuple(map(int, words))
+            key = words if kind is _ACTIVAULT else tuple(map(int, words))
             if files.setdefault(key, path) != path:
                 raise InvalidArgumentError(
                     f"{files[key]} and {path.name} are two copies of one batch; move one away"
@@ -81,31 +126,25 @@ def _parts(
     return parts
 
 
-def _map(kind: _Format, paths: Mapping[str, Path], load_torch: LoadTorch) -> Tensors:
+def _map(kind: _Format, paths: Mapping[str, Path], load_torch: LoadTorch) -> Entries:
     hooks: dict[str, Array] = {}
-    shared: dict[str, Array] = {}
+    rest: dict[Path, Entries] = {}
     first = next(iter(paths))
     for hook, path in paths.items():
-        tensors = dict(map_file(path, load_torch))
-        if kind.tensor not in tensors:
+        rest[path] = entries = dict(map_file(path, load_torch))
+        if not isinstance(values := entries.pop(kind.tensor, None), np.ndarray):
             raise InvalidArgumentError(
-                f"{path} holds {listing(tensors)}, but a file of {kind.name}'s holds "
+                f"{path} holds {listing(entries)}, but a file of {kind.name}'s holds "
                 f"{kind.tensor!r}; restore it, or move it away"
             )
-        hooks[hook] = tensors.pop(kind.tensor)
-        agree = [_alike(shared.setdefault(name, v), v) for name, v in tensors.items()]
-        axes = min(hooks[hook].ndim, hooks[first].ndim, 3) - 1
-        if not all(agree) or hooks[hook].shape[:axes] != hooks[first].shape[:axes]:
+        hooks[hook] = values
+        axes = min(values.ndim, hooks[first].ndim, 3) - 1
+        if values.shape[:axes] != hooks[first].shape[:axes]:
             raise InvalidArgumentError(
                 f"{path} and {paths[first]} hold different tokens, so their rows do not line up; "
                 "import each hook's folder by itself"
             )
-    return hooks | shared
-
-
-def _alike(ours: Array, theirs: Array) -> bool:
-    """Whether two hooks' token ids or masks agree. A sample is enough to tell two runs apart."""
-    if ours is theirs or ours.shape != theirs.shape:
-        return ours is theirs
-    sample = slice(None, None, ours.size // _COMPARED_TOKENS + 1)
-    return bool(np.array_equal(ours.flat[sample], theirs.flat[sample]))
+    shared = merged(rest)
+    if kind is _LLAMASCOPIUM and (kept := _shared_mask(shared)) is not None:
+        shared |= {MASK: kept, PADDING_MASK: with_bos(kept)}
+    return by_name([*hooks.items(), *shared.items()], paths[first])

@@ -3,50 +3,61 @@
 from pathlib import Path
 
 from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.spelling import option
 from actfeed_storage.importers import plain
 from actfeed_storage.importers.detect import find_source
 from actfeed_storage.importers.files import LoadTorch
 from actfeed_storage.importers.rows import SourceRows
+from actfeed_storage.importers.source import Join, Settings
 from actfeed_storage.importers.task import Task
-from actfeed_storage.store import listing
 from actfeed_storage.write.bulk import Job
 from actfeed_storage.write.team import together
 
 
-def import_store(location: str, task: Task, load_torch: LoadTorch, *, layers: bool = False) -> None:
+def import_store(location: str, task: Task, load_torch: LoadTorch, settings: Settings) -> None:
     """Write the rows at `location`, or the rest of them. Every rank makes the same call."""
     if "://" in location:
         raise InvalidArgumentError(f"cannot import {location}; download it to a folder first")
+    if settings.pad_left and settings.pad_token is None:
+        raise InvalidArgumentError(
+            f"{option('pad_left=True')} needs the padding's id; give it with {option('pad_token=')}"
+        )
     path = Path(location).expanduser().resolve()
     planned = []
-    together(task.team, lambda: planned.append(_plan(path, task, load_torch, layers)))
+    together(task.team, lambda: planned.append(_plan(path, task, load_torch, settings)))
     task.write(*planned[0])
 
 
 def _plan(
-    path: Path, task: Task, load_torch: LoadTorch, layers: bool
+    path: Path, task: Task, load_torch: LoadTorch, settings: Settings
 ) -> tuple[Job, dict[str, object]]:
-    source = find_source(path, load_torch)
-    if layers and source.format != plain.FORMAT:
+    source = find_source(path, settings.join, load_torch)
+    if source.format != plain.FORMAT and (settings.layers or settings.join):
         raise InvalidArgumentError(
-            f"{path} is a cache of {source.format}'s, whose axes are known; leave out --layers"
+            f"{path} is a cache of {source.format}'s, whose axes and hooks are known; "
+            f"leave out {option('layers=True' if settings.layers else 'join=')}"
         )
+    for note in source.notes:  # Before the scan, since they may explain why it fails.
+        task.note(note)
     with task.stage("Scanning") as progress:
-        rows = SourceRows(source, layers=layers, progress=progress)
+        rows = SourceRows(source, settings, progress)
     if not rows.count:
         raise InvalidArgumentError(
             f"{path} holds no rows{', apart from masked ones' * bool(rows.masked)}; check the path"
         )
-    for note in source.notes:
+    for note in rows.findings.notes(rows.masked):
         task.note(note)
-    if rows.left_out:
-        task.note(f"left out, for want of one value a row or a sequence: {listing(rows.left_out)}")
-    if rows.masked:
-        task.note(f"{rows.masked:,} masked rows are dropped")
-    if source.format == plain.FORMAT and rows.may_be_layers:
-        task.note("the axis before the last is read as tokens; pass --layers if it counts layers")
     task.note_renamed(rows.names)
-    key = {"import": source.format, "source_files": rows.stamp, "layers": layers}
+    key = {"import": source.format, "source_files": rows.stamp, "layers": settings.layers}
+    key |= {"arrays": rows.names, **source.key}
+    if settings.join and settings.join is not Join.ALL:
+        key["join"] = settings.join.value
+    if settings.pad_token is not None:
+        key |= {"pad_token": settings.pad_token, "pad_left": settings.pad_left}
     imported = {"format": source.format, "source": str(path), **source.facts}
-    job = Job(rows.count, key | {"arrays": rows.names}, rows.read, rows.item_ends)
-    return job, {"imported": imported}
+    if model := rows.findings.model:
+        imported["model"] = model
+    provenance: dict[str, object] = {"imported": imported}
+    if tokenizer := rows.findings.tokenizer:
+        provenance["tokenizer"] = tokenizer
+    return Job(rows.count, key, rows.read, rows.item_ends), provenance

@@ -5,22 +5,26 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.importers.files import SUFFIXES, UNNAMED, LoadTorch, Tensors, map_file
-from actfeed_storage.importers.source import MASK_NAMES, TOKEN_NAMES, Part, Source
-from actfeed_storage.store import listing
+from actfeed_proto.spelling import option
+from actfeed_storage.importers.files import SUFFIXES, UNNAMED, Entries, LoadTorch, map_file
+from actfeed_storage.importers.merging import merged
+from actfeed_storage.importers.series import arrange
+from actfeed_storage.importers.source import MASK_NAMES, TOKEN_NAMES, Join, Part, Source
 
 FORMAT = "tensor files"
 
-_COMPANION = re.compile(f"({'|'.join(TOKEN_NAMES + MASK_NAMES)})[-_.0-9]*")
-_UNREAD_DATA = (".npz", ".bin", ".pkl", ".h5", ".hdf5", ".arrow", ".parquet", ".gz", ".zst")
+_SHARED = TOKEN_NAMES + MASK_NAMES
+_COMPANION = re.compile(f"({'|'.join(_SHARED)})[-_.0-9]*")
 
 
 def is_tensor_file(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES and not path.is_dir()
 
 
-def find(entries: Sequence[Path], load_torch: LoadTorch) -> Source | None:
+def find(entries: Sequence[Path], join: Join | None, load_torch: LoadTorch) -> Source | None:
     """The files among `entries`, in that order. `tokens_3.npy` goes with the other file 3."""
     files: dict[str, Path] = {}
     companions: dict[str, list[Path]] = {}
@@ -34,20 +38,22 @@ def find(entries: Sequence[Path], load_torch: LoadTorch) -> Source | None:
             )
     if not files:
         return None
+    runs, notes = arrange(list(files.values()), join)
+    if join and len(files) == 1:
+        notes.append(f"{option('join=')} has no effect on one file")
+    firsts = [next(iter(run.values())) for run in runs]
     for name, paths in companions.items():
-        if len(paths) != len(files) or not all(map(_same_number, paths, files.values())):
+        if len(paths) != len(runs) or not all(map(_same_number, paths, firsts)):
             raise InvalidArgumentError(
                 f"the {len(paths):,} {name!r} files in {paths[0].parent} do not pair with its "
-                f"{len(files):,} other files; give one for each, under the same number"
+                f"{len(runs):,} other files; give one for each, under the same number"
             )
     parts = []
-    for index, path in enumerate(files.values()):
+    for index, run in enumerate(runs):
         beside = {name: paths[index] for name, paths in companions.items()}
-        mapper = functools.partial(_map, path, beside, load_torch)
-        parts.append(Part([path, *beside.values()], mapper))
-    unread = [e.name for e in entries if e.is_dir() or e.suffix.lower() in _UNREAD_DATA]
-    notes = [f"only the folder's own tensor files are read, not {listing(unread)}"]
-    return Source(FORMAT, parts, notes=notes if unread else ())
+        mapper = functools.partial(_map, run, beside, load_torch)
+        parts.append(Part([*run.values(), *beside.values()], mapper))
+    return Source(FORMAT, parts, notes=notes, axes_known=False)
 
 
 def _same_number(companion: Path, path: Path) -> bool:
@@ -55,9 +61,32 @@ def _same_number(companion: Path, path: Path) -> bool:
     return not ours or ours == theirs[-len(ours) :]
 
 
-def _map(path: Path, companions: Mapping[str, Path], load_torch: LoadTorch) -> Tensors:
-    tensors = dict(map_file(path, load_torch))
-    for name, companion in companions.items():
-        for key, values in map_file(companion, load_torch).items():
-            tensors[name if key == UNNAMED else key] = values
-    return tensors
+def _map(
+    hooks: Mapping[str, Path], companions: Mapping[str, Path], load_torch: LoadTorch
+) -> Entries:
+    files = {path: _named(hook, map_file(path, load_torch)) for hook, path in hooks.items()}
+    lengths = {path: _length(entries) for path, entries in files.items()}
+    (first, expected), *rest = lengths.items()
+    for path, length in rest:
+        if length != expected:
+            raise InvalidArgumentError(
+                f"{path} holds {length:,} rows or sequences and {first.name} holds {expected:,}, "
+                "so they are not hooks of the same tokens; import them separately"
+            )
+    for name, path in companions.items():
+        entries = map_file(path, load_torch)
+        files[path] = {name if key == UNNAMED else key: value for key, value in entries.items()}
+    return merged(files)
+
+
+def _named(hook: str, entries: Entries) -> Entries:
+    """The entries under the name of their file's hook, but for those that all hooks share."""
+    if not hook:
+        return entries
+    names = {key: key for key in _SHARED} | {UNNAMED: hook}
+    return {names.get(key, f"{hook}.{key}"): value for key, value in entries.items()}
+
+
+def _length(entries: Entries) -> int:
+    tensors = [v for v in entries.values() if isinstance(v, np.ndarray) and v.ndim]
+    return len(max(tensors, key=lambda values: values.size)) if tensors else 0

@@ -11,11 +11,12 @@ from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.dtypes import DTYPES, Array, Ids, is_float
 from actfeed_storage.importers.files import reading
 from actfeed_storage.importers.names import array_names
+from actfeed_storage.importers.notes import Findings
 from actfeed_storage.importers.source import (
     PADDING_MASK,
-    TOKEN,
     Contents,
     Part,
+    Settings,
     Source,
     contents_of,
 )
@@ -29,18 +30,18 @@ class SourceRows:
     """Creating one reads every part's header and masks, and checks that the parts agree."""
 
     def __init__(
-        self, source: Source, *, layers: bool, progress: Callable[[int, int], None]
+        self, source: Source, settings: Settings, progress: Callable[[int, int], None]
     ) -> None:
         self._parts = source.parts
-        self._layers = layers
-        self.left_out: set[str] = set()
+        self._settings = settings
+        self.findings = Findings(source, settings)
         self.masked = 0
         """Rows of the source that are dropped as padding."""
         first: tuple[Part, dict[str, str]] | None = None
         lengths, counts, sequences = [np.empty(0, np.int64)], [0], [0]
         stamp = hashlib.sha256()
         for done, part in enumerate(self._parts, 1):
-            contents = contents_of(part, layers=layers)
+            contents = contents_of(part, settings)
             if first is None:
                 first = part, contents.describe()
                 self._lay_out(contents)
@@ -49,7 +50,7 @@ class SourceRows:
             counts.append(int(lengths[-1].sum()))
             sequences.append(len(lengths[-1]))
             self.masked += math.prod(contents.lead) - counts[-1]
-            self.left_out.update(contents.left_out)
+            self.findings.add(contents)
             stamp.update(_stamp(part))
             progress(done, len(self._parts))
         self.count = sum(counts)
@@ -74,9 +75,6 @@ class SourceRows:
     def _lay_out(self, contents: Contents) -> None:
         axes = len(contents.lead)
         self._has_sequences = contents.has_sequences
-        self.may_be_layers = contents.has_sequences and not (
-            self._layers or contents.masks or TOKEN in contents.arrays
-        )
         self.names = array_names(contents.arrays)
         """The store's name for each of the source's tensors."""
         activations = [
@@ -90,7 +88,7 @@ class SourceRows:
 
     def _piece(self, part: int, start: int, stop: int) -> dict[str, Array]:
         """Rows of one part. They are copies, so the part is unmapped when this returns."""
-        contents = contents_of(self._parts[part], layers=self._layers)
+        contents = contents_of(self._parts[part], self._settings)
         width = _span_tokens(contents)
         first, last = np.searchsorted(self._span_rows, [start, stop - 1], "right") - 1
         spans = np.arange(first, last + 1)

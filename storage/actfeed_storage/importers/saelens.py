@@ -10,7 +10,7 @@ import numpy as np
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.dtypes import Array
 from actfeed_storage.extras import import_extra
-from actfeed_storage.importers.files import Tensors, listed_file, read_json, reading
+from actfeed_storage.importers.files import Entries, described, listed_file, read_json, reading
 from actfeed_storage.importers.source import Part, Source
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
@@ -27,7 +27,20 @@ def find(root: Path) -> Source | None:
             f"{path} has no list of files under '_data_files'; restore the one that SAELens wrote"
         )
     files = [listed_file(root, entry.get("filename"), path) for entry in listed]
-    return Source("SAELens", [part for file in files for part in _record_batches(file)])
+    if len(set(files)) < len(files):
+        raise InvalidArgumentError(f"{path} lists a file twice; restore the one that SAELens wrote")
+    config = root / "cache_activations_runner_cfg.json"  # Only in a cache from the Hub.
+    model, cut = described(config, "model_name"), described(config, "seqpos_slice")
+    notes = []
+    if isinstance(cut, list) and (any(cut[:1]) or cut[2:] not in ([], [None], [1])):
+        notes.append(f"`position` counts only the tokens that SAELens kept (seqpos_slice {cut})")
+    return Source(
+        "SAELens",
+        [part for file in files for part in _record_batches(file)],
+        notes=notes,
+        metadata=[path, config, root / "dataset_info.json", *files],
+        model=model if isinstance(model, str) else None,
+    )
 
 
 def _record_batches(path: Path) -> Iterator[Part]:
@@ -45,7 +58,7 @@ def _record_batches(path: Path) -> Iterator[Part]:
             offset = file.tell()
 
 
-def _map(path: Path, schema: Any, offset: int) -> Tensors:
+def _map(path: Path, schema: Any, offset: int) -> Entries:
     arrow = import_extra("pyarrow", "import")
     with reading(path), arrow.memory_map(str(path)) as file:
         file.seek(offset)

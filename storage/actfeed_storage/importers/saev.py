@@ -9,14 +9,19 @@ from typing import Any
 import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.importers.files import Tensors, listed_file, map_raw, read_json, reading
+from actfeed_storage.importers.files import Entries, listed_file, map_raw, read_json, reading
 from actfeed_storage.importers.source import Part, Source
 
 # Each size under its names in saev's successive versions.
 _WIDTH = ("d_model", "d_vit")
 _EXAMPLES = ("n_examples", "n_ex", "n_imgs")
 _CONTENT_TOKENS = ("content_tokens_per_example", "patches_per_ex", "n_patches_per_img")
-_SHARD_VECTORS = ("max_tokens_per_shard", "patches_per_shard", "n_patches_per_shard")
+_SHARD_VECTORS = (
+    "max_tokens_per_shard",
+    "patches_per_shard",
+    "max_patches_per_shard",
+    "n_patches_per_shard",
+)
 _NO_LABEL = -1
 
 
@@ -32,7 +37,7 @@ class _Cache:
     def tokens(self) -> int:
         return self.cls_tokens + self.content_tokens
 
-    def map(self, shard: Path, first: int, count: int) -> Tensors:
+    def map(self, shard: Path, first: int, count: int) -> Entries:
         values = map_raw(shard, "float32", (count, len(self.layers), self.tokens, self.width))
         tensors = {f"layer_{layer}": values[:, at] for at, layer in enumerate(self.layers)}
         is_cls = np.arange(self.tokens) < self.cls_tokens
@@ -85,8 +90,17 @@ def find(root: Path) -> Source | None:
                 f"{capacity * example_bytes:,}; restore whichever was changed or cut short"
             )
     model = metadata.get("ckpt", metadata.get("vit_ckpt"))
-    facts = {"layers": layers} | ({"model": model} if isinstance(model, str) else {})
-    return Source("saev", parts, facts)
+    notes = []
+    if (protocol := str(metadata.get("protocol", 1))).split(".")[0] not in ("1", "2"):
+        notes.append(f"saev's protocol {protocol!r} is unknown, and is read as protocol 2")
+    return Source(
+        "saev",
+        parts,
+        {"layers": layers},
+        notes,
+        metadata=[path, root / "shards.json"],
+        model=model if isinstance(model, str) else None,
+    )
 
 
 def _shards(root: Path, examples: int, capacity: int) -> list[tuple[Path, int]]:

@@ -2,25 +2,51 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.dtypes import DTYPES, Array, is_float
-from actfeed_storage.importers.files import Tensors
+from actfeed_proto.spelling import option
+from actfeed_storage.dtypes import DTYPES, Array
+from actfeed_storage.importers.axes import begins, fits, in_doubt, lead_axes
+from actfeed_storage.importers.files import Entries, by_name
+from actfeed_storage.importers.padding import unpadded
 from actfeed_storage.store import listing
 
 TOKEN = "token"
 TOKEN_NAMES = (TOKEN, "tokens", "token_ids", "input_ids")
 PADDING_MASK = "attention_mask"
-MASK_NAMES = (PADDING_MASK, "mask")
+MASK = "mask"
+MASK_NAMES = (PADDING_MASK, MASK)
+
+
+class Join(Enum):
+    """Which files of a folder hold one another's further rows. The others hold other hooks."""
+
+    ALL = "all"
+    NUMBERED = "numbered"
+    NONE = "none"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user says about a source that its files do not."""
+
+    arrays: Sequence[str] = ()
+    """The tensors to keep beside the token ids. All of them if empty."""
+    join: Join | None = None
+    layers: bool = False
+    """The axis before the last of the activations counts layers, not tokens."""
+    pad_token: int | None = None
+    pad_left: bool = False
 
 
 class Part(NamedTuple):
     files: Sequence[Path]
-    map: Callable[[], Tensors]
+    map: Callable[[], Entries]
     """Maps the files afresh, so that dropping the result releases their pages."""
 
 
@@ -31,6 +57,14 @@ class Source:
     facts: Mapping[str, Any] = field(default_factory=dict)
     """Kept in the store's provenance."""
     notes: Sequence[str] = ()
+    metadata: Sequence[Path] = ()
+    """The files that belong to the format but hold no rows."""
+    model: str | None = None
+    key: Mapping[str, Any] = field(default_factory=dict)
+    """What fixes the rows besides the files and the settings."""
+    axes_known: bool = True
+    pads: bool = False
+    """Whether the format's writer pads its sequences."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +76,11 @@ class Contents:
     arrays: Mapping[str, Array]
     masks: Mapping[str, Array]
     left_out: Sequence[str]
+    doubtful: Sequence[str]
+    """The tensors whose axes could be matched with `lead` in another way."""
+    others: Entries
+    """Whatever is not a tensor."""
+    split_layers: bool
 
     @property
     def has_sequences(self) -> bool:
@@ -57,61 +96,54 @@ class Contents:
         }
 
 
-def contents_of(part: Part, *, layers: bool) -> Contents:
-    """With `layers`, the axis before the last of the activations counts layers, not tokens."""
-    where = part.files[0]
-    tensors = dict(part.map())
+def contents_of(part: Part, settings: Settings) -> Contents:
+    where, entries = part.files[0], part.map()
+    tensors = {name: v for name, v in entries.items() if isinstance(v, np.ndarray)}
+    others = {name: v for name, v in entries.items() if name not in tensors}
+    if settings.arrays:
+        tensors = _chosen(tensors, settings.arrays, where)
     for name, values in tensors.items():
         if values.dtype.name not in DTYPES:
             raise InvalidArgumentError(
-                f"{where}: {name!r} has type {values.dtype}; save it as one of {', '.join(DTYPES)} "
-                "(a .npy file cannot name bfloat16 or float8: use .safetensors)"
+                f"{where}: {name!r} has type {values.dtype}; save it as one of "
+                f"{', '.join(DTYPES)}, or choose the other tensors with {option('arrays=')}"
             )
     masks = {name: tensors.pop(name) for name in MASK_NAMES if name in tensors}
     token = next((n for n in TOKEN_NAMES if n in tensors and tensors[n].dtype.kind in "iu"), None)
-    tokens = {TOKEN: tensors.pop(token)} if token else {}
-    lead = _lead(tensors, where, layers=layers)
-    guides = {**tokens, **masks}
-    if guides and (shape := next(iter(guides.values())).shape) and shape == lead[: len(shape)]:
-        lead = shape  # A token's row may have axes of its own, such as attention heads.
-    for name, values in guides.items():
-        if values.shape != lead:
-            raise InvalidArgumentError(
-                f"{where}: {token if name == TOKEN else name!r} has shape {list(values.shape)}, "
-                f"but the activations' rows have shape {list(lead)}; save one for each row"
-            )
+    guides = ({token: tensors.pop(token)} if token else {}) | masks
+    lead = lead_axes(tensors, guides, where, layers=settings.layers)
     for name, mask in masks.items():
-        if is_float(mask.dtype.name) and mask.size and float(mask.min()) < 0:
+        if mask.size and not float(mask.min()) >= 0:
             raise InvalidArgumentError(
-                f"{where}: {name!r} has negative values, as an additive mask does; "
+                f"{where}: {name!r} has negative values, as an additive mask does, or NaN; "
                 "save 1 for a token and 0 for padding"
             )
-    arrays: dict[str, Array] = {}
-    left_out = []
-    for name, values in tensors.items():
-        if values.shape[: len(lead)] != lead:
-            if len(lead) > 1 and values.shape == lead[:-1]:  # One value a sequence, as a label.
-                arrays[name] = np.broadcast_to(values[..., None], lead)
-            else:
-                left_out.append(name)
-        elif layers and values.ndim == len(lead) + 2:
-            count = values.shape[-2]
-            arrays |= {f"{name}_{layer}": values[..., layer, :] for layer in range(count)}
-        else:
-            arrays[name] = values
-    return Contents(lead, arrays | tokens, masks, left_out)
+    if settings.pad_token is not None:
+        if masks or not token or len(lead) < 2:
+            fault = "has a mask of its own" if masks else "has no sequences of token ids"
+            raise InvalidArgumentError(f"{where} {fault}; leave out {option('pad_token=')}")
+        masks = {PADDING_MASK: unpadded(guides[token], settings.pad_token, left=settings.pad_left)}
+    kept = {name: values for name, values in tensors.items() if fits(values.shape, lead)}
+    widths = {values.shape[-1] for values in kept.values() if values.ndim > len(lead)}
+    doubtful = [n for n, v in kept.items() if in_doubt(v.shape, lead, widths, guided=bool(guides))]
+    split = [name for name, v in kept.items() if settings.layers and v.ndim == len(lead) + 2]
+    named: list[tuple[str, Array]] = []
+    for name, values in kept.items():
+        if name in split:
+            named += [(f"{name}_{n}", values[..., n, :]) for n in range(values.shape[-2])]
+        elif begins(values.shape, lead):
+            named.append((name, values))
+        else:  # One value a sequence, as a label.
+            named.append((name, np.broadcast_to(values[..., None], lead)))
+    named += [(TOKEN, guides[token])] if token else []
+    left_out = [name for name in tensors if name not in kept]
+    return Contents(lead, by_name(named, where), masks, left_out, doubtful, others, bool(split))
 
 
-def _lead(tensors: Tensors, where: Path, *, layers: bool) -> tuple[int, ...]:
-    """The axes that count rows, from the tensor that looks most like activations."""
-    row_axes = 2 if layers else 1
-    candidates = [values for values in tensors.values() if values.ndim > row_axes]
-    if not candidates:
-        found = listing(f"{name} {list(values.shape)}" for name, values in tensors.items())
-        wanted = "[rows, layers, d]" if layers else "[rows, d] or [sequences, tokens, d]"
+def _chosen(tensors: Mapping[str, Array], names: Sequence[str], where: Path) -> dict[str, Array]:
+    if missing := set(names) - tensors.keys():
         raise InvalidArgumentError(
-            f"{where} holds no activations: expected a tensor of shape {wanted}, found {found}; "
-            "fix the file, or move it away"
+            f"{where} has no tensor {listing(missing)}; give {option('arrays=')} one of "
+            f"{listing(tensors)}"
         )
-    main = max(candidates, key=lambda v: (is_float(v.dtype.name), v.ndim, v.size))
-    return tuple(main.shape[:-row_axes])
+    return {n: v for n, v in tensors.items() if n in (*names, *TOKEN_NAMES, *MASK_NAMES)}
