@@ -3,6 +3,7 @@
 import shlex
 from typing import NamedTuple
 
+from actfeed_proto.spelling import option
 from actfeed_storage.sizes import format_size
 from actfeed_storage.store import BLOCK_BYTES, ArrayInfo, Store
 
@@ -19,6 +20,14 @@ class Chunking(NamedTuple):
     """Decoded, with whatever is then thrown away."""
     piece_bytes: int = BLOCK_BYTES
     """The decoded size of each of the stored chunks that it draws on."""
+
+
+def idle_fill(store: Store) -> str:
+    """The note for a command that was told to fill the absent chunks of a store of actfeed's."""
+    return (
+        f"{option('missing_chunks=')} has no effect on {store.files.location}: actfeed writes "
+        "every chunk, so an absent one is always an error"
+    )
 
 
 def layout_advice(store: Store, info: ArrayInfo, chunking: Chunking, *, alone: bool) -> str | None:

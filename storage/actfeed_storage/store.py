@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from actfeed_proto.errors import CorruptDataError, InvalidArgumentError, LimitError, NotFoundError
+from actfeed_proto.spelling import option
 from actfeed_storage.dtypes import DTYPES, Array, Bytes, Ids, is_float
 from actfeed_storage.files import Files
 from actfeed_storage.sizes import format_size
@@ -151,6 +152,10 @@ class Store(ABC):
     def identity(self, rows: int) -> str:
         """Names the first `rows` rows: equal in a copy, and unchanged by later appends."""
 
+    def is_pinned_by(self, identity: str, rows: int, names: Iterable[str]) -> bool:
+        """Whether a feed of these arrays that saved `identity` was given the same values."""
+        return identity == self.identity(rows)
+
     def array_identity(self, name: str, rows: int) -> str:
         """As `identity`, but sure to cover this array, which a sample of the widest does not."""
         return self.identity(rows)
@@ -165,6 +170,14 @@ class Store(ABC):
     def layout_advice(self, name: str) -> str | None:
         """Why shuffled reads of that array are slow, if they are, and the command that helps."""
         return None
+
+    def caveat(self, name: str) -> str | None:
+        """What that array's metadata says about its values that reading them does not apply."""
+        return None
+
+    def attributes(self, name: str) -> Collection[str]:
+        """The names of the attributes that another program gave that array."""
+        return ()
 
     def for_arrays(self, names: Sequence[str]) -> "Store":
         """The store as a feed of these arrays sees it: every array in it has the same rows."""
@@ -205,7 +218,7 @@ class Store(ABC):
             if candidates:
                 raise InvalidArgumentError(
                     f"the store has several arrays to choose from: {listing(candidates)}; "
-                    "name one or more with arrays="
+                    f"name one or more with {option('arrays=')}"
                 )
         raise InvalidArgumentError("the store has no rows yet; wait for its writer's first commit")
 

@@ -4,15 +4,16 @@ Each bracket takes the next axis after the first: a number picks one index of it
 it into the rows.
 """
 
+import hashlib
 import itertools
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -29,6 +30,9 @@ from actfeed_storage.store import (
     default_shuffle,
     listing,
 )
+
+if TYPE_CHECKING:
+    from actfeed_storage.anyzarr.packing import Packing
 
 _MAX_PICKS = 3
 _LAST_PICK = re.compile(r"(.*)\[(\*|-?\d{1,18})\]", re.S | re.A)
@@ -73,6 +77,10 @@ class Source(ABC):
     provenance: Mapping[str, Any]
     shapes: Mapping[str, tuple[int, ...]]
     unreadable: Mapping[str, Error] = MappingProxyType({})
+    packings: Mapping[str, "Packing"] = MappingProxyType({})
+    """For the arrays whose values are not the stored ones, which the methods here deal in."""
+    caveats: Mapping[str, str] = MappingProxyType({})
+    attributes: Mapping[str, Collection[str]] = MappingProxyType({})
     finished = True
 
     @abstractmethod
@@ -99,12 +107,23 @@ def resolve_views(source: Source, names: Sequence[str]) -> list[View]:
     for index, view in enumerate(views):
         if view.rows != lead.rows and not view.picks and len(view.shape) > 1:
             views[index] = View(view.array, view.shape, (None,))
+            if views[index].rows == lead.rows and not _same_sequences(views[index], lead):
+                raise InvalidArgumentError(
+                    f"{view.name!r} has shape {list(view.shape)}, but {lead.name!r} is "
+                    f"{lead.shape[0]:,} sequences of {lead.fan:,} rows; if its values are in that "
+                    f"order all the same, name it as {views[index].name!r}"
+                )
         if views[index].rows != lead.rows:
             raise InvalidArgumentError(
                 f"{view.name!r} has {view.rows:,} rows and {lead.name!r} has {lead.rows:,}; "
                 "the arrays of one feed need the same rows, so use a feed for each"
             )
     return views
+
+
+def _same_sequences(one: View, other: View) -> bool:
+    """For views with equal rows: false for `[tokens, batch]` beside `[batch, tokens]`."""
+    return 1 in (one.fan, other.fan) or one.fan == other.fan
 
 
 def _parse(source: Source, name: str) -> View:
@@ -141,7 +160,8 @@ def _views_with_rows(source: Source, rows: int) -> Iterator[View]:
 class ViewedStore(Store):
     """Every array or view of a source that has the rows of the `asked` views.
 
-    Its shuffle, identity and items come from the widest of them, whichever were asked for.
+    Its shuffle, identity and items come from the widest of them as it is stored, whichever were
+    asked for.
     """
 
     def __init__(self, source: Source, asked: Sequence[View]) -> None:
@@ -154,8 +174,13 @@ class ViewedStore(Store):
         self._widest = max(fitting, key=lambda v: (fitting[v].is_activation, fitting[v].row_bytes))
         self.block_rows, self.window_rows = _aligned_shuffle(fitting[self._widest])
         self.items = self.items_at(self.rows)
-        self._views = {view.array: view for view in fitting if not view.is_layer}
-        self.arrays = {name: source.describe(name, view) for name, view in self._views.items()}
+        self._fitting = list(fitting)
+        self._views = {
+            view.array: view
+            for view in fitting
+            if not view.is_layer and any(_same_sequences(view, other) for other in asked)
+        }
+        self.arrays = {name: self._describe(name, view) for name, view in self._views.items()}
         self.left_out = {
             **{name: str(error) for name, error in source.unreadable.items()},
             **{
@@ -166,9 +191,13 @@ class ViewedStore(Store):
         }
         self._add({view.name: view for view in asked})
 
+    def _describe(self, name: str, view: View) -> ArrayInfo:
+        stored, packing = self._source.describe(name, view), self._source.packings.get(view.array)
+        return packing.describe(stored) if packing else stored
+
     def _add(self, views: Mapping[str, View]) -> None:
         self._views.update(views)
-        described = {name: self._source.describe(name, view) for name, view in views.items()}
+        described = {name: self._describe(name, view) for name, view in views.items()}
         self.arrays = {**self.arrays, **described}
 
     def for_arrays(self, names: Sequence[str]) -> Store:
@@ -191,7 +220,7 @@ class ViewedStore(Store):
         return view
 
     def array(self, name: str) -> ArrayInfo:
-        info = self._source.describe(name, self._view(name))
+        info = self._describe(name, self._view(name))
         check_chunk_bytes(name, info.chunk_bytes)
         return info
 
@@ -200,13 +229,36 @@ class ViewedStore(Store):
         return self._only(source.describe(n, View(n, s)) for n, s in source.shapes.items())
 
     def open_reader(self, info: ArrayInfo) -> ChunkReader:
-        return self._source.open(self._view(info.name), info)
+        view = self._view(info.name)
+        stored = self._source.open(view, self._source.describe(info.name, view))
+        packing = self._source.packings.get(view.array)
+        return packing.reader(stored) if packing else stored
 
     def identity(self, rows: int) -> str:
-        return self._source.identity(self._widest, rows)
+        return self._source.identity(self._widest, rows) + self._decoding(self._fitting)
+
+    def is_pinned_by(self, identity: str, rows: int, names: Iterable[str]) -> bool:
+        # A state that knows only the stored values still holds for arrays that need no decoding.
+        as_stored = not self._decoding(self._view(name) for name in names)
+        return identity == self.identity(rows) or (
+            as_stored and identity == self._source.identity(self._widest, rows)
+        )
 
     def array_identity(self, name: str, rows: int) -> str:
-        return self._source.identity(self._view(name), rows)
+        view = self._view(name)
+        return self._source.identity(view, rows) + self._decoding([view])
+
+    def _decoding(self, views: Iterable[View]) -> str:
+        """Names the way in which these views' values are decoded. Empty if none is."""
+        packings = self._source.packings
+        used = [(view.array, packings[view.array]) for view in views if view.array in packings]
+        return f"-decoded-{hashlib.sha256(repr(used).encode()).hexdigest()[:16]}" if used else ""
+
+    def caveat(self, name: str) -> str | None:
+        return self._source.caveats.get(self._view(name).array)
+
+    def attributes(self, name: str) -> Collection[str]:
+        return self._source.attributes.get(self._view(name).array, ())
 
     def cache_key(self, name: str) -> Hashable:
         view = self._view(name)

@@ -205,14 +205,14 @@ def test_a_folder_in_the_way_of_the_runs_is_left_alone(source):
     theirs = source.parent / "out.zarr.shuffle" / "mine.run"
     theirs.parent.mkdir()
     theirs.write_text("mine")
-    with pytest.raises(StoreExistsError, match="--scratch"):
+    with pytest.raises(StoreExistsError, match="scratch="):
         convert(source, seed=7)
     got, _, _ = convert(source, seed=7, scratch=source.parent / "elsewhere")
     assert (got["source_row"][:4].tolist(), theirs.read_text()) == (GOLDEN, "mine")
 
 
 def test_what_cannot_work_is_refused_before_anything_is_written(source):
-    with pytest.raises(LimitError, match="--memory"):
+    with pytest.raises(LimitError, match="memory"):
         convert(source, memory=1000)
     with pytest.raises(InvalidArgumentError, match="none of the 3,000 rows"):
         convert(source, where="token < 0")

@@ -78,6 +78,7 @@ def _array_facts(store: "Store", name: str) -> Facts:
         "mean_norm": float(known.mean_norm.mean()) if known else None,
         "mean_squared_norm": float(known.mean_squared_norm.mean()) if known else None,
         "advice": store.layout_advice(name),
+        "caveat": store.caveat(name),
     }
 
 
@@ -121,7 +122,7 @@ def _show(facts: Facts) -> None:
             for column in grid.columns:
                 column.overflow = "fold"  # A name cut short could not be copied.
             out.print("", grid)
-    for advice in dict.fromkeys(array["advice"] for array in facts["arrays"]):
+    for advice in dict.fromkeys(a[key] for a in facts["arrays"] for key in ("caveat", "advice")):
         if advice:
             out.print(f"\nNote: {printable(advice)}", soft_wrap=True)
 

@@ -10,8 +10,9 @@ import numpy as np
 from actfeed_proto.errors import CorruptDataError, Error, LimitError, NotFoundError
 from actfeed_storage.advice import Chunking
 from actfeed_storage.anyzarr.bands import BandReader, Bands
-from actfeed_storage.anyzarr.metadata import parse_array
+from actfeed_storage.anyzarr.metadata import parse_array, reporting
 from actfeed_storage.anyzarr.nodes import Hierarchy, read_hierarchy
+from actfeed_storage.anyzarr.packing import DECODED_KEYS, Packing, parse_packing
 from actfeed_storage.anyzarr.stored import StoredArray
 from actfeed_storage.dtypes import as_bytes
 from actfeed_storage.files import File, Files, Stat
@@ -48,20 +49,33 @@ class _ForeignSource(Source):
         self._stats: dict[str, Hashable] = {}
         self._identities: dict[tuple[View, int], str] = {}
         unreadable: dict[str, Error] = {}
+        packings: dict[str, Packing] = {}
+        caveats: dict[str, str] = {}
+        keys: dict[str, list[str]] = {}
         for path, document in sorted(hierarchy.arrays.items()):
             name = path or BARE_ARRAY
             try:
                 if isinstance(document, Error):
                     raise document
                 where = f"the metadata of {files.name(path).rstrip('/')}"
-                self._arrays[name] = parse_array(name, path, document, where)
+                with reporting(name, where):
+                    array = parse_array(path, document)
+                    packing, caveat = parse_packing(document, array.dtype)
+                self._arrays[name] = array
+                if packing:
+                    packings[name] = packing
+                if caveat:
+                    caveats[name] = f"array {name!r} {caveat}"
                 self._digests[name] = hashlib.sha256(json.dumps(document).encode()).digest()
                 attributes = document.get("attributes")
                 if isinstance(attributes, dict) and ATTRIBUTE in attributes:
                     self._dense.add(name)
+                elif isinstance(attributes, dict):
+                    keys[name] = [key for key in attributes if key not in DECODED_KEYS]
             except Error as error:
                 unreadable[name] = error
-        self.unreadable = unreadable
+        self.unreadable, self.packings, self.caveats = unreadable, packings, caveats
+        self.attributes = keys
         self.shapes = {name: array.shape for name, array in self._arrays.items()}
 
     def _bands(self, view: View) -> Bands:
@@ -72,7 +86,9 @@ class _ForeignSource(Source):
         return ArrayInfo(name, bands.array.dtype, view.row_shape, bands.chunk_rows)
 
     def open(self, view: View, info: ArrayInfo) -> ChunkReader:
-        fill = self._fill or not (info.is_activation or view.array in self._dense)
+        packing = self.packings.get(view.array)
+        served = packing.describe(info) if packing else info
+        fill = self._fill or not (served.is_activation or view.array in self._dense)
         return BandReader(self.files, self._bands(view), info, fill=fill)
 
     def chunking(self, view: View) -> Chunking:

@@ -2,25 +2,32 @@
 
 import json
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from actfeed_proto.errors import CorruptDataError, LimitError, NotFoundError
+from actfeed_proto.errors import (
+    CorruptDataError,
+    Error,
+    InvalidArgumentError,
+    LimitError,
+    NotFoundError,
+)
+from actfeed_storage.anyzarr.pipeline import REWRITE
 from actfeed_storage.files import MAX_METADATA_BYTES, Files
 from actfeed_storage.manifest import METADATA
 from actfeed_storage.store import listing
 
 _MAX_NODES = 10_000
 _MAX_DEPTH = 16
-_V2_ARRAY, _V2_GROUP = ".zarray", ".zgroup"
+_V2_ARRAY, _V2_GROUP, _V2_ATTRIBUTES = ".zarray", ".zgroup", ".zattrs"
 
 Document = dict[str, Any]
 
 
 class Hierarchy(NamedTuple):
     attributes: Mapping[str, Any]
-    arrays: Mapping[str, Document | CorruptDataError]
-    """Metadata by path. The path of a bare array is empty."""
+    arrays: Mapping[str, Document | Error]
+    """Metadata by path, with the attributes inside as in v3. The path of a bare array is empty."""
 
 
 def load_json(data: bytes, where: str) -> Document:
@@ -47,12 +54,18 @@ def read_hierarchy(files: Files, v3_root: bytes | None) -> Hierarchy:
         attributes = _mapping(root.get("attributes"))
         if root.get("node_type") != "group":
             return Hierarchy(attributes, {"": root})
+        _check_group(files, "", root)
         members = _mapping(_mapping(root.get("consolidated_metadata")).get("metadata"))
         listed = {p: d for p, d in members.items() if _mapping(d).get("node_type") == "array"}
+        for path in members.keys() - listed.keys():
+            try:
+                _check_group(files, path, _mapping(members[path]))
+            except Error as error:
+                listed |= {inner: error for inner in listed if inner.startswith(f"{path}/")}
     else:
-        attributes = _read(files, ".zattrs") or {}
+        attributes = _read(files, _V2_ATTRIBUTES) or {}
         if (bare := _read(files, _V2_ARRAY)) is not None:
-            return Hierarchy(attributes, {"": bare})
+            return Hierarchy(attributes, {"": bare | {"attributes": attributes}})
         members = _mapping((_read(files, ".zmetadata") or {}).get("metadata"))
         if not members and _read(files, _V2_GROUP) is None:
             folders = files.folders("")
@@ -60,13 +73,36 @@ def read_hierarchy(files: Files, v3_root: bytes | None) -> Hierarchy:
             raise NotFoundError(f"there is no store at {files.location}; check the path{hint}")
         suffix = f"/{_V2_ARRAY}"
         listed = {p.removesuffix(suffix): d for p, d in members.items() if p.endswith(suffix)}
+        for path, document in listed.items():
+            _mapping(document)["attributes"] = members.get(f"{path}/{_V2_ATTRIBUTES}")
     if not members:
         return Hierarchy(attributes, dict(_walk(files, v3=v3_root is not None)))
     _check_count(files, len(listed))
-    return Hierarchy(attributes, {p: _mapping(d) for p, d in listed.items() if _stays_inside(p)})
+    arrays = {p: d if isinstance(d, Error) else _mapping(d) for p, d in listed.items()}
+    return Hierarchy(attributes, {p: d for p, d in arrays.items() if _stays_inside(p)})
 
 
-def _walk(files: Files, *, v3: bool) -> Iterator[tuple[str, Document | CorruptDataError]]:
+def unknown_fields(document: Document, known: Collection[str]) -> list[str]:
+    """The fields of v3 metadata that a reader may not pass over."""
+    return [
+        key
+        for key, value in document.items()
+        if key not in known and _mapping(value).get("must_understand") is not False
+    ]
+
+
+def _check_group(files: Files, path: str, document: Document) -> None:
+    # Writers leave stray fields in groups, so only one that claims to matter counts.
+    for key, value in document.items():
+        if key not in ("attributes", "consolidated_metadata") and _mapping(value).get(
+            "must_understand"
+        ):
+            raise InvalidArgumentError(
+                f"the group at {files.name(path)} needs the Zarr extension {key[:80]!r}, {REWRITE}"
+            )
+
+
+def _walk(files: Files, *, v3: bool) -> Iterator[tuple[str, Document | Error]]:
     groups, seen = deque([""]), 0
     while groups:
         group = groups.popleft()
@@ -82,7 +118,11 @@ def _walk(files: Files, *, v3: bool) -> Iterator[tuple[str, Document | CorruptDa
                     is_group = document is not None and document.get("node_type") == "group"
                 else:
                     is_group = document is None and _read(files, f"{path}/{_V2_GROUP}") is not None
-            except CorruptDataError as error:
+                if document is not None and is_group:
+                    _check_group(files, path, document)
+                elif document is not None and not v3:
+                    document["attributes"] = _read(files, f"{path}/{_V2_ATTRIBUTES}")
+            except (CorruptDataError, InvalidArgumentError) as error:
                 yield path, error
                 continue
             if is_group:

@@ -30,6 +30,10 @@ from actfeed_storage.dtypes import Array, Bytes
 Shape = tuple[int, ...]
 Codec = tuple[str, Mapping[str, Any]]
 SHARDING = "sharding_indexed"
+REWRITE = (
+    "which actfeed does not support; read it with the library that wrote it, and write it again "
+    "without that"
+)
 
 _FILTERS = frozenset({"astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize"})
 _SERIALIZERS = frozenset({"pcodec", "zfpy"})
@@ -97,6 +101,11 @@ def named_codecs(entries: Any) -> list[Codec]:
         for entry in entries
     ]
     _check(codecs, _ALLOWED)
+    for name, settings in codecs:
+        if name == SHARDING:
+            names = [c if isinstance(c, str) else c["name"] for c in settings["index_codecs"]]
+            if names and names not in (["bytes"], ["bytes", "crc32c"]):
+                raise Unsupported(f"has shard indexes with the codecs {names[:4]}, {REWRITE}")
     return codecs
 
 
@@ -160,6 +169,8 @@ def _check(codecs: Sequence[Codec], allowed: frozenset[str]) -> None:
                 f"uses the codec {settings.get('id', name)!r}, which actfeed never runs because "
                 "it is unknown or could load code; write the array with another, such as zstd"
             )
+        if name in _SERIALIZERS and name not in numcodecs.registry.codec_registry:
+            raise Unsupported(f"uses the codec {name!r}; install it with `pip install {name}`")
         if name in _FILTERS:
             for key in ("dtype", "astype", "encode_dtype", "decode_dtype"):
                 kind = np.dtype(settings.get(key) or "u1")

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import zarr
 from zarr.buffer.cpu import Buffer
+from zarr.registry import get_codec_class
 from zarr.storage import MemoryStore, StorePath
 
+from actfeed_storage.anyzarr.pipeline import Unsupported
 from actfeed_storage.dtypes import Array, Bytes
 
 # It is advice for whoever writes such an array.
@@ -24,6 +26,15 @@ def zarr_decoder(
     codecs: Sequence[Any], shape: tuple[int, ...], dtype: np.dtype[Any]
 ) -> Callable[[Bytes], Array]:
     """Decodes with `codecs`, which end in the one that makes bytes, as an array of one chunk."""
+    for codec in codecs:
+        name = codec if isinstance(codec, str) else codec["name"]
+        try:
+            get_codec_class(name)
+        except KeyError:
+            raise Unsupported(
+                f"uses the codec {name!r}, which zarr-python {zarr.__version__} does not have; "
+                "upgrade zarr, or write the array without it"
+            ) from None
     metadata = parse_metadata(
         {
             "zarr_format": 3,

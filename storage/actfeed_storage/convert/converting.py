@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
+from actfeed_storage.advice import idle_fill
 from actfeed_storage.convert.carrying import carry_subsets, kept_item_ends
 from actfeed_storage.convert.rows import SOURCE_ROW, SelectedRows
 from actfeed_storage.convert.scratch import Scratch
@@ -17,6 +18,7 @@ from actfeed_storage.convert.shuffle import Shuffler, shuffle_order
 from actfeed_storage.importers.names import array_names
 from actfeed_storage.importers.task import Task
 from actfeed_storage.manifest import Manifest
+from actfeed_storage.native import NativeStore
 from actfeed_storage.opening import ReadOptions, is_url, open_store
 from actfeed_storage.order import ORDER_VERSION
 from actfeed_storage.selection import Prefix, Selection, intersect
@@ -69,6 +71,8 @@ class _Converter:
             _check_apart(str(task.root), self._scratch.folder)
         if not whole.rows:
             raise InvalidArgumentError(f"{whole.files.location} holds no rows; check the path")
+        if conversion.reading.missing_chunks == "fill" and isinstance(whole, NativeStore):
+            task.note(idle_fill(whole))
         wanted = list(conversion.arrays or whole.arrays)
         self._store = store = whole.for_arrays(wanted)
         # Subsets and items count the store's own rows, which a view such as `acts[*]` does not.
@@ -96,6 +100,11 @@ class _Converter:
             "missing_chunks": conversion.reading.missing_chunks,
         }
         task.note_renamed(names)
+        for name in names:
+            if caveat := store.caveat(name):
+                task.note(caveat)
+            if attributes := store.attributes(name):
+                task.note(f"the attributes of {name!r} are left out: {listing(attributes)}")
         if not conversion.arrays:
             for name, reason in whole.left_out.items():
                 task.note(f"{name!r} is left out: {reason}")

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from actfeed_proto.errors import LimitError
+from actfeed_proto.spelling import option
 from actfeed_storage.dtypes import DTYPES, Array, Ids
 from actfeed_storage.selection import Selection
 from actfeed_storage.sizes import format_size
@@ -46,8 +47,9 @@ class SelectedRows:
         )
         if memory < fixed * 9 // 8:
             raise LimitError(
-                f"--memory ({format_size(memory)}) cannot hold a chunk of each array, the choice "
-                f"of rows and the items' ends; give {format_size(fixed * 5 // 4)} or more"
+                f"{option('memory')} ({format_size(memory)}) cannot hold a chunk of each array, "
+                f"the choice of rows and the items' ends; "
+                f"give {format_size(fixed * 5 // 4)} or more"
             )
         free = memory - fixed
         piece_bytes = min(_MOST_PIECE_BYTES, max(free // _PIECES, _SMALL_PIECE_BYTES), free // 8)

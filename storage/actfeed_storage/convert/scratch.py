@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from actfeed_proto.errors import Error, StorageError, StoreExistsError
+from actfeed_proto.spelling import option
 from actfeed_storage.write.durable import PARTIAL, make_folder, replace_json
 from actfeed_storage.write.lock import LOCK_FILE, WriterLock
 
@@ -36,7 +37,7 @@ class Scratch:
             if strangers and not (self.folder / _PLAN).exists():
                 raise StoreExistsError(
                     f"{self.folder} is in the way of the shuffle's temporary files; "
-                    "move it, or choose another place with --scratch"
+                    f"move it, or choose another place with {option('scratch=')}"
                 )
             self._lock = WriterLock(self.folder)
             self._remove(f".*{PARTIAL}")
@@ -52,7 +53,7 @@ class Scratch:
         if self._read_plan()[1] != plan:
             raise StorageError(
                 f"{self.folder} is not the folder that rank 0 uses; "
-                "give --scratch a folder on a file system that all ranks share"
+                f"give {option('scratch=')} a folder on a file system that all ranks share"
             )
 
     def release(self) -> None:
@@ -79,7 +80,8 @@ class Scratch:
                 raise
             raise StorageError(
                 f"cannot use {self.folder} for the shuffle's temporary files: {error.strerror}; "
-                "make room there or choose another place with --scratch, and run the command again"
+                f"make room there or choose another place with {option('scratch=')}, "
+                "and run the command again"
             ) from error
 
     def _read_plan(self) -> tuple[object, Plan | None]:
