@@ -131,3 +131,15 @@ def test_memory_does_not_grow_with_the_source_and_npy_needs_no_torch(tmp_path):
     for file in tmp_path.rglob("*"):
         if file.is_file():
             file.unlink()
+
+
+def test_the_flags_that_an_import_suggests_choose_hooks_and_drop_padding(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    for name in ("mlp_in", "mlp_out"):
+        np.save(source / f"{name}.npy", np.ones((2, 4, 8), "f4"))
+    np.save(source / "tokens.npy", np.array([[0, 0, 0, 5], [5, 6, 7, 8]]))
+    command = ("import", source, tmp_path / "out", "--overwrite")
+    assert "--join numbered" in run_cli(*command).err
+    assert "--pad-token and --pad-left" in run_cli(*command, "--join", "none").err
+    done = run_cli(*command, "--join", "none", "--array", "mlp_out", "--pad-token", 0, "--pad-left")
+    assert "5 rows in 2 items of 'doc', 'mlp_out', 'norm', 'position', 'token'" in done.out
