@@ -49,6 +49,10 @@ class UnavailableError(Error, ConnectionError):
     """No daemon answered, or the one in use stopped making progress."""
 
 
+class StorageUnavailableError(StorageError, UnavailableError):
+    """A read failed in a way that can pass, so it is worth another try."""
+
+
 class MissingExtraError(Error, ImportError):
     """A feature needs an optional package that is not installed."""
 

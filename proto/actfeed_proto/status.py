@@ -5,6 +5,7 @@ from typing import NoReturn
 import grpc
 
 from actfeed_proto import errors
+from actfeed_proto.spelling import option
 
 _KIND = "actfeed-error"
 _MAX_DETAIL_BYTES = 2000  # Percent-encoding may triple it, and gRPC drops headers above 8 KiB.
@@ -29,6 +30,8 @@ _CODES: dict[type[errors.Error], grpc.StatusCode] = {
     UnauthenticatedError: grpc.StatusCode.UNAUTHENTICATED,
     errors.CorruptDataError: grpc.StatusCode.DATA_LOSS,
     errors.StorageError: grpc.StatusCode.ABORTED,
+    # A client that does not know this name goes by the status, and so retries too.
+    errors.StorageUnavailableError: grpc.StatusCode.UNAVAILABLE,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
     IdleError: grpc.StatusCode.UNAVAILABLE,
     errors.Error: grpc.StatusCode.INTERNAL,
@@ -42,12 +45,12 @@ _BY_CODE: dict[grpc.StatusCode, type[errors.Error]] = {
     grpc.StatusCode.UNIMPLEMENTED: errors.MismatchError,
 }
 _OTHER_NAME = (
-    "the daemon's certificate is for another host name; use that name in server=, or give it as "
+    "the daemon's certificate is for another host name; use that name in {server}, or give it as "
     "actfeed.TLS(server_name=NAME)"
 )
 # gRPC reports a failed handshake as a broken connection. These will not mend by waiting.
 _TLS_FAULTS = {
-    "WRONG_VERSION_NUMBER": "the daemon does not use TLS; leave out tls=, or give it --tls-cert",
+    "WRONG_VERSION_NUMBER": "the daemon does not use TLS; leave out {tls}, or give it --tls-cert",
     "certificate has expired": "the daemon's certificate has expired; ask its operator to renew it",
     "CERTIFICATE_VERIFY_FAILED": (
         "the daemon's certificate is not trusted; name its authority with tls=actfeed.TLS(ca=PATH)"
@@ -57,7 +60,7 @@ _TLS_FAULTS = {
 }
 # A daemon that is stopping hangs up in the same way, so this one is worth a retry.
 _HUNG_UP = (
-    "it hung up while connecting: if it uses TLS, pass tls=, and if it checks clients, "
+    "it hung up while connecting: if it uses TLS, pass {tls}, and if it checks clients, "
     "actfeed.TLS(cert=, key=) from an authority that it trusts"
 )
 
@@ -80,7 +83,13 @@ def from_rpc_error(failure: grpc.RpcError) -> errors.Error:
     if name is None and detail.startswith("failed to connect"):
         for sign, fault in _TLS_FAULTS.items():
             if sign in detail:
-                return errors.AccessDeniedError(f"the TLS handshake failed: {fault} ({detail})")
+                return errors.AccessDeniedError(
+                    f"the TLS handshake failed: {_spelled(fault)} ({detail})"
+                )
         if any(sign in detail for sign in ("Socket closed", "reset by peer", "Broken pipe")):
-            detail += f"; {_HUNG_UP}"
+            detail += f"; {_spelled(_HUNG_UP)}"
     return kind(detail)
+
+
+def _spelled(remedy: str) -> str:
+    return remedy.format(server=option("server="), tls=option("tls="))

@@ -3,12 +3,13 @@
 import os
 from pathlib import Path
 
-from actfeed_proto.errors import AccessDeniedError
-from actfeed_storage.files import MAX_METADATA_BYTES, File
-from actfeed_storage.local_files import LocalFiles
+from actfeed_proto.errors import AccessDeniedError, StorageUnavailableError
+from actfeed_storage.files import MAX_METADATA_BYTES
+from actfeed_storage.local_files import Descriptor, LocalFiles, file_mode
 from actfeed_storage.manifest import METADATA, parse_manifest
 from actfeed_storage.native import NativeStore
 from actfeed_storage.opening import ReadOptions
+from actfeed_storage.retries import read_error
 from actfeed_storage.store import Store
 
 _SUFFIX = ".zarr"
@@ -31,15 +32,15 @@ def find_store(folder: Path, name: str) -> Path | None:
         return None
     for entry in (name + _SUFFIX, name):
         if entry.removesuffix(_SUFFIX) == name and _is_store(folder / entry):
-            path = Path(os.path.realpath(folder / entry))
-            if Path(os.path.realpath(folder)) in path.parents:
+            path = Path(_real_path(str(folder / entry)))
+            if Path(_real_path(str(folder))) in path.parents:
                 return path
     return None
 
 
 def open_confined(root: Path, options: ReadOptions) -> Store:
     """As `open_store`, but no read follows a link out of the store, whose real path is `root`."""
-    files = _ConfinedFiles(root, direct=options.direct_io)
+    files = _ConfinedFiles(root, direct=options.direct_io, retry_seconds=options.retry_seconds)
     document = files.read(METADATA, MAX_METADATA_BYTES)
     if manifest := parse_manifest(document, files.name(METADATA)):
         return NativeStore(files, manifest)
@@ -49,20 +50,30 @@ def open_confined(root: Path, options: ReadOptions) -> Store:
 
 
 class _ConfinedFiles(LocalFiles):
-    def folders(self, key: str) -> list[str]:
-        return [name for name in super().folders(key) if self._inside(os.path.join(key, name))]
+    def _list(self, key: str) -> list[str]:
+        return [name for name in super()._list(key) if self._inside(os.path.join(key, name))]
 
-    def open_anew(self, key: str) -> File:
+    def _open(self, key: str) -> Descriptor:
         if not self._inside(key):
             raise AccessDeniedError(
                 f"{self.name(key)} is a link that leaves its store, which a served folder does "
                 "not follow; replace it with a copy, or serve this store by its own path"
             )
-        return super().open_anew(key)
+        return super()._open(key)
 
     def _inside(self, key: str) -> bool:
-        return os.path.realpath(self.name(key)).startswith(self.location + os.sep)
+        return _real_path(self.name(key)).startswith(self.location + os.sep)
 
 
 def _is_store(path: Path) -> bool:
-    return any(os.path.exists(path / mark) for mark in _MARKS)
+    return any(file_mode(path / mark) for mark in _MARKS)
+
+
+def _real_path(path: str) -> str:
+    """Unless it is strict, `realpath` takes a link that it fails to look at for a plain file."""
+    try:
+        return os.path.realpath(path, strict=True)
+    except OSError as error:
+        if isinstance(failure := read_error(path, error), StorageUnavailableError):
+            raise failure from error
+        return os.path.realpath(path)

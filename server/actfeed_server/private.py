@@ -1,8 +1,8 @@
 """The daemon of feeds that name no server: `python -m actfeed_server.private FOLDER`.
 
 It listens on a socket in FOLDER, which only its user can enter. Each line on standard input is a
-new memory budget, echoed once it holds. The input ends when the parent does, however
-that happens, and so does the daemon.
+memory budget and a serial number, echoed once the budget holds. The input ends when the parent
+does, however that happens, and so does the daemon.
 """
 
 import logging
@@ -21,15 +21,19 @@ from actfeed_storage.files import close_idle_files
 def main(folder: str) -> None:
     try:
         tune_process()
+        # A program that fetches cloud credentials inherits standard input, and may read it.
+        requests = os.fdopen(os.dup(0))
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         # Standard error is the trainer's, whose feeds already get every warning and refusal.
         logging.getLogger("actfeed_server").setLevel(logging.ERROR)
-        read = read_options_from(os.environ)
+        read = read_options_from(os.environ).for_daemon()
         daemon = Daemon(Settings(None, f"unix:{folder}/socket", None, read=read))
-        for line in sys.stdin:
-            daemon.runtime.budget.resize(int(line))
-            if not int(line):  # No feed is open, and the user may now delete a store.
+        for line in requests:
+            budget = int(line.split()[0])
+            daemon.runtime.budget.resize(budget)
+            if not budget:  # No feed is open, and the user may now delete a store.
                 close_idle_files()
-            print(int(line), flush=True)
+            os.write(sys.stdout.fileno(), line.encode())  # Whole, so the parent reads no half line.
     except Error as error:
         sys.exit(f"error: {error}")
     finally:

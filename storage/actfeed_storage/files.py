@@ -1,5 +1,6 @@
 """Byte-range reads from the files of a store."""
 
+import contextlib
 import threading
 from abc import ABC, abstractmethod
 from collections import OrderedDict
@@ -18,6 +19,7 @@ SECTOR = 512
 MAX_METADATA_BYTES = 64 << 20
 
 _MOST_KEPT = 4096
+_ATTEMPTS = 4
 
 # A shuffle favours no file, so the one opened first goes first. A hit then needs no lock.
 _open_local: OrderedDict[Hashable, "File"] = OrderedDict()
@@ -51,9 +53,9 @@ class File(ABC):
         every later version. Buffers that also start on a sector may then bypass the page cache.
         """
 
+    @abstractmethod
     def read_version(self, stat: Stat, offset: int, buffers: Sequence[Bytes]) -> int:
         """As `read_into`, but from that version of the file, or `FileReplacedError`."""
-        return self.read_into(offset, buffers)
 
     def read_all(self, limit: int) -> Bytes | None:
         """The whole file, or None if it is longer than `limit`."""
@@ -92,7 +94,7 @@ class Files(ABC):
     def read(self, key: str, limit: int = 1 << 62) -> bytes | None:
         """The whole file as it is now, or None if there is none."""
         try:
-            data = self.open_anew(key).read_all(limit)
+            data = self._read_all(key, limit)
         except FileNotFoundError:
             return None
         if data is None:
@@ -101,6 +103,12 @@ class Files(ABC):
                 "file; check that it is what its name says"
             )
         return data.tobytes()
+
+    def _read_all(self, key: str, limit: int) -> Bytes | None:
+        for _ in range(_ATTEMPTS - 1):
+            with contextlib.suppress(FileReplacedError):
+                return self.open_anew(key).read_all(limit)
+        return self.open_anew(key).read_all(limit)
 
     def read_each(self, reads: Iterable[Read], *, aligned: bool = False) -> Iterator[int]:
         """`File.read_into` for each. Some may run together, but all have ended when it raises."""

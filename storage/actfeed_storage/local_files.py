@@ -1,19 +1,26 @@
 """The files of a store on a local or network file system."""
 
 import errno
+import functools
 import itertools
 import os
 import resource
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import cast
+from stat import S_ISDIR
+from typing import TypeVar, cast
 
-from actfeed_proto.errors import StorageError
+from actfeed_proto.errors import Error, StorageUnavailableError
 from actfeed_storage import aio
 from actfeed_storage.dtypes import Bytes
-from actfeed_storage.files import SECTOR, File, Files, Read, Stat, skip_bytes
+from actfeed_storage.files import SECTOR, File, FileReplacedError, Files, Read, Stat, skip_bytes
+from actfeed_storage.retries import read_error, retrying
+
+T = TypeVar("T")
 
 _PROBE_EVERY = 64
+# The kernel has already waited for a network file system, and a bad sector never mends.
+_MOST_RETRY_SECONDS = 10.0
 
 
 class LocalFiles(Files):
@@ -21,22 +28,42 @@ class LocalFiles(Files):
 
     holds_descriptors = True
 
-    def __init__(self, root: Path, *, direct: bool = False) -> None:
+    def __init__(
+        self, root: Path, *, direct: bool = False, retry_seconds: float = _MOST_RETRY_SECONDS
+    ) -> None:
         self.root = root
         self.location = str(root)
         self._policy = _DirectPolicy(enabled=direct and hasattr(os, "O_DIRECT"))
+        self._retry_seconds = min(retry_seconds, _MOST_RETRY_SECONDS)
 
     def folders(self, key: str) -> list[str]:
+        return retrying(lambda: self._list(key), self._retry_seconds)
+
+    def open_anew(self, key: str) -> File:
+        opener = functools.partial(self._open, key)
+        return _LocalFile(self.name(key), opener, self._policy, self._retry_seconds)
+
+    def _list(self, key: str) -> list[str]:
         try:
-            with os.scandir(self.root / key) as entries:
-                return sorted(entry.name for entry in entries if os.path.isdir(entry))
+            names = os.listdir(self.root / key)
         except (FileNotFoundError, NotADirectoryError):
             return []
         except OSError as error:
-            raise _read_error(self.name(key), error) from error
+            raise read_error(self.name(key), error) from error
+        return sorted(name for name in names if S_ISDIR(file_mode(self.root / key / name)))
 
-    def open_anew(self, key: str) -> File:
-        return _LocalFile(self.name(key), self._policy)
+    def _open(self, key: str) -> "Descriptor":
+        """Every opening of a path comes through here, the first and any after a fault."""
+        path = self.name(key)
+        try:
+            descriptor = Descriptor(path)
+            if hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(descriptor.number, 0, 0, os.POSIX_FADV_RANDOM)
+        except (FileNotFoundError, NotADirectoryError):
+            raise FileNotFoundError(path) from None
+        except OSError as error:
+            raise read_error(path, error) from error
+        return descriptor
 
     def read_each(self, reads: Iterable[Read], *, aligned: bool = False) -> Iterator[int]:
         if not (aligned and self._policy.enabled):
@@ -53,6 +80,16 @@ class LocalFiles(Files):
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         most = super()._most_kept()
         return most if allowed < 0 else min(most, allowed // 8)
+
+
+def file_mode(path: Path) -> int:
+    """0 if nothing can be reached there. `os.path.exists` would say so of a passing fault too."""
+    try:
+        return os.stat(path).st_mode
+    except OSError as error:
+        if isinstance(failure := read_error(str(path), error), StorageUnavailableError):
+            raise failure from error
+        return 0
 
 
 class _DirectPolicy:
@@ -87,28 +124,19 @@ class Descriptor:
             self._close(self.number)
 
 
-class _LocalFile(File):
-    def __init__(self, path: str, policy: _DirectPolicy) -> None:
-        self._path = path
+class _Opened:
+    """One opening of a path. Whoever reads from it holds it, which keeps its descriptors open."""
+
+    def __init__(self, buffered: Descriptor, policy: _DirectPolicy) -> None:
+        self._buffered = buffered
         self._policy = policy
         self._direct: list[Descriptor] = []
-        try:
-            self._buffered = Descriptor(path)
-            if hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(self._buffered.number, 0, 0, os.POSIX_FADV_RANDOM)
-        except (FileNotFoundError, NotADirectoryError):
-            raise FileNotFoundError(path) from None
-        except OSError as error:
-            raise _read_error(path, error) from error
 
     def stat(self) -> Stat:
-        try:
-            found = os.fstat(self._buffered.number)
-        except OSError as error:
-            raise _read_error(self._path, error) from error
+        found = os.fstat(self._buffered.number)
         return Stat(found.st_size, f"{found.st_ino}-{found.st_mtime_ns}-{found.st_ctime_ns}")
 
-    def direct_descriptor(self, offset: int) -> int | None:
+    def direct_descriptor(self, offset: int) -> Descriptor | None:
         """One that bypasses the page cache, if a read at `offset` should and can."""
         if not self._policy.use_direct(self._buffered.number, offset):
             return None
@@ -119,26 +147,84 @@ class _LocalFile(File):
                 self._direct.append(Descriptor(same_file, os.O_DIRECT))
                 del self._direct[1:]
         except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOENT):
-                raise _read_error(self._path, error) from error
-            self._policy.enabled = False  # No O_DIRECT here, or no /proc.
-            return None
-        return self._direct[0].number
+            if error.errno in (errno.EINVAL, errno.ENOENT):
+                self._policy.enabled = False  # No O_DIRECT here, or no /proc.
+            return None  # If the file is at fault, the buffered read says so.
+        return self._direct[0]
+
+    def read(self, offset: int, buffers: Sequence[Bytes], aligned: bool) -> int:
+        if aligned and (direct := self.direct_descriptor(offset)):
+            try:
+                return _read_fully(direct.number, offset, buffers)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                # Addresses are slow to get, so they are looked at only after a refusal.
+                if all(buffer.ctypes.data % SECTOR == 0 for buffer in buffers):
+                    self._policy.enabled = False  # The disk has larger sectors.
+        return _read_fully(self._buffered.number, offset, buffers)
+
+
+class _LocalFile(File):
+    """Opens its path again after a fault: on NFS, a file that another host replaces goes stale."""
+
+    def __init__(
+        self, path: str, opener: Callable[[], Descriptor], policy: _DirectPolicy, seconds: float
+    ) -> None:
+        self._path = path
+        self._opener = opener
+        self._policy = policy
+        self._retry_seconds = seconds
+        self._reopened = self._gave_up = False
+        self._opened = _Opened(retrying(opener, seconds), policy)
+
+    def direct_descriptor(self, offset: int) -> Descriptor | None:
+        return self._opened.direct_descriptor(offset)
+
+    def stat(self) -> Stat:
+        try:
+            return self._opened.stat()
+        except OSError as error:
+            return self._recover(error, _Opened.stat)
 
     def read_into(self, offset: int, buffers: Sequence[Bytes], *, aligned: bool = False) -> int:
         try:
-            if aligned and (direct := self.direct_descriptor(offset)) is not None:
-                try:
-                    return _read_fully(direct, offset, buffers)
-                except OSError as error:
-                    if error.errno != errno.EINVAL:
-                        raise
-                    # Addresses are slow to get, so they are looked at only after a refusal.
-                    if all(buffer.ctypes.data % SECTOR == 0 for buffer in buffers):
-                        self._policy.enabled = False  # The disk has larger sectors.
-            return _read_fully(self._buffered.number, offset, buffers)
+            return self._opened.read(offset, buffers, aligned)
         except OSError as error:
-            raise _read_error(self._path, error) from error
+            return self._recover(error, lambda opened: opened.read(offset, buffers, aligned))
+
+    def read_version(self, stat: Stat, offset: int, buffers: Sequence[Bytes]) -> int:
+        count = self.read_into(offset, buffers)
+        if self._reopened and self.stat() != stat:
+            raise FileReplacedError(f"{self._path} was replaced while it was read; try again")
+        return count
+
+    def _recover(self, first: OSError, action: Callable[[_Opened], T]) -> T:
+        failure = read_error(self._path, first)
+        if not isinstance(failure, StorageUnavailableError):
+            raise failure from first
+
+        def attempt() -> T:
+            try:
+                opened = _Opened(self._opener(), self._policy)
+                self._reopened = True
+                self._opened = opened
+                return action(opened)
+            except FileNotFoundError:  # It was there, so this must not pass for an absent chunk.
+                raise failure from first
+            except Error:
+                raise
+            except OSError as error:
+                raise read_error(self._path, error) from error
+
+        try:
+            # Wait for a file only once, or a search for its bad sectors would wait for each.
+            result = retrying(attempt, 0 if self._gave_up else self._retry_seconds)
+        except StorageUnavailableError:
+            self._gave_up = True
+            raise
+        self._gave_up = False
+        return result
 
 
 _LocalRead = tuple[_LocalFile, int, Sequence[Bytes]]
@@ -149,11 +235,12 @@ def _read_some(reads: Iterator[_LocalRead], most: int) -> list[int]:
     with aio.borrowed_queue() as queue:
         batch = list(itertools.islice(reads, most if queue else 1))
         direct = {
-            index: (descriptor, offset, into)
-            for index, (file, offset, into) in enumerate(batch)
-            if (descriptor := file.direct_descriptor(offset)) is not None
+            index: descriptor
+            for index, (file, offset, _) in enumerate(batch)
+            if (descriptor := file.direct_descriptor(offset))
         }
-        filled = set(itertools.compress(direct, queue.read([*direct.values()]) if queue else ()))
+        asked = [(descriptor.number, *batch[index][1:]) for index, descriptor in direct.items()]
+        filled = set(itertools.compress(direct, queue.read(asked) if queue else ()))
         return [
             sum(map(len, into))
             if index in filled
@@ -169,7 +256,3 @@ def _read_fully(descriptor: int, offset: int, buffers: Sequence[Bytes]) -> int:
         count = os.preadv(descriptor, buffers, offset + total)  # type: ignore[arg-type]
         total += count
     return total
-
-
-def _read_error(path: str, error: OSError) -> StorageError:
-    return StorageError(f"cannot read {path}: {error.strerror}; check the disk and its permissions")

@@ -3,11 +3,12 @@
 import os
 import re
 import urllib.parse
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.spelling import option
 from actfeed_storage.disk_cache import CachedFiles
 from actfeed_storage.files import MAX_METADATA_BYTES, Files
 from actfeed_storage.local_files import LocalFiles
@@ -29,13 +30,17 @@ class ReadOptions:
     """A folder that keeps up to `disk_cache_bytes` of what is read from object stores."""
     disk_cache_bytes: int = 0
     retry_seconds: float = 60
-    """How long one read from an object store is retried."""
+    """How long a read is retried after a fault that can pass."""
 
     def __post_init__(self) -> None:
         if self.missing_chunks not in ("error", "fill"):
             raise InvalidArgumentError(
-                f"missing_chunks ({self.missing_chunks!r}) must be 'error' or 'fill'"
+                f"{option('missing_chunks')} ({self.missing_chunks!r}) must be 'error' or 'fill'"
             )
+
+    def for_daemon(self) -> "ReadOptions":
+        """A daemon soon reports a fault, since its client knows the timeout and the replicas."""
+        return replace(self, retry_seconds=min(self.retry_seconds, 1))
 
 
 def is_url(location: str | os.PathLike[str]) -> bool:
@@ -61,7 +66,8 @@ def _open_files(location: str, options: ReadOptions) -> Files:
     if location.startswith("file:///"):
         location = urllib.parse.unquote(location.removeprefix("file://"))
     if not is_url(location):
-        return LocalFiles(Path(location).expanduser().absolute(), direct=options.direct_io)
+        root = Path(location).expanduser().absolute()
+        return LocalFiles(root, direct=options.direct_io, retry_seconds=options.retry_seconds)
     files = ObjectFiles(location, options.retry_seconds)
     if options.disk_cache is None:
         return files

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import actfeed
+from actfeed._remote import private
 from tests.daemons import eventually, metric, serve
 from tests.support import ids_of
 
@@ -28,9 +29,14 @@ def rings(pid="self"):
 def interrupt(feed):
     timer = threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGINT))
     try:
-        timer.start()
-        for _ in feed.iter_steps(500_000):
-            pass
+        try:
+            timer.start()
+            for _ in feed.iter_steps(500_000):
+                pass
+        finally:  # If the feed fails first, the signal must not reach a later test.
+            timer.cancel()
+            if timer.is_alive():
+                timer.join()
     except KeyboardInterrupt:
         return
     pytest.fail("the interrupt was swallowed")
@@ -138,6 +144,29 @@ def test_the_private_daemon_is_shared_survives_interrupts_and_ends_with_its_pare
         assert not folder.exists()
         if ending == "kill":
             os.killpg(trainer.pid, signal.SIGKILL)  # The worker.
+
+
+@pytest.mark.parametrize("then", ["close", "open", "read", "exit"])
+def test_a_frozen_private_daemon_is_not_waited_for(store, open_feed, monkeypatch, then):
+    monkeypatch.setattr(private, "_ANSWER_SECONDS", 0.4)
+    monkeypatch.setattr(private, "_PARTING_SECONDS", 0.4)
+    monkeypatch.setattr(private, "_shared", private._Shared())
+    try:
+        feed = open_feed(store, server=None, timeout=3, memory="8MiB")
+        first = ids_of(feed.iter_steps(1))
+        frozen = psutil.Process(private._shared.process.pid)
+        frozen.suspend()
+        if then == "open":
+            with open_feed(store, server=None, memory="16MiB") as other:
+                assert ids_of(other.iter_steps(1)) == first
+        elif then == "read":
+            assert len(ids_of(feed.iter_steps(30))) == 30
+        elif then == "exit":
+            private._shared.stop()
+        feed.close()
+        eventually(lambda: not frozen.is_running() or frozen.status() == psutil.STATUS_ZOMBIE)
+    finally:
+        private._shared.stop()
 
 
 def test_the_private_budget_is_the_largest_that_an_open_feed_names(store, open_feed):

@@ -1,11 +1,15 @@
+import functools
 import http.server
+import json
 import os
 import re
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pytest
@@ -19,10 +23,12 @@ from actfeed_proto.errors import (
     MissingExtraError,
     NotFoundError,
     StorageError,
+    StorageUnavailableError,
 )
+from actfeed_storage import buckets
 from actfeed_storage.disk_cache import FILE_NAME
 from actfeed_storage.opening import open_store
-from tests.s3 import ACCESS_KEY, SECRET_KEY, S3Server
+from tests.s3 import ACCESS_KEY, BUCKET, SECRET_KEY, S3Server, loopback_env
 from tests.storage.zarrs import numbered, open_reader, read_all, write_array
 from tests.support import rows_for, write_store
 
@@ -160,19 +166,100 @@ def test_refusals_are_typed_and_show_no_credentials(s3, monkeypatch):
     assert not re.search(f"{ACCESS_KEY}|wrong", "".join(traceback.format_exception(refusal.value)))
 
 
-def test_keys_can_come_from_the_aws_credentials_file(s3, tmp_path, monkeypatch):
-    from actfeed_storage.object_store import _aws_profile
-
-    url = s3.upload(write_store(tmp_path / "s", 10), "profile")
-    keys = f"[lab]\naws_access_key_id = {ACCESS_KEY}\naws_secret_access_key = {SECRET_KEY}\n"
-    (tmp_path / "credentials").write_text(keys)
+@pytest.fixture
+def lab(s3, tmp_path, monkeypatch):
+    """The URL of a store, for the profile `lab` in `tmp_path`. No keys are in the environment."""
+    url = s3.upload(write_store(tmp_path / "s", 100), tmp_path.name)
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     monkeypatch.setenv("AWS_PROFILE", "lab")
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    # Checked first, because a client without keys would go looking for a cloud's.
-    assert _aws_profile() == {"aws_access_key_id": ACCESS_KEY, "aws_secret_access_key": SECRET_KEY}
-    assert open_store(url).rows == 10
+    return url
+
+
+def keys(profile, secret=SECRET_KEY):
+    return f"[{profile}]\naws_access_key_id = {ACCESS_KEY}\naws_secret_access_key = {secret}\n"
+
+
+def test_keys_rewritten_in_the_credentials_file_are_picked_up(lab, tmp_path):
+    (tmp_path / "credentials").write_text(keys("lab", "out-of-date"))
+    with pytest.raises(AccessDeniedError, match="SignatureDoesNotMatch"):
+        open_store(lab)
+    (tmp_path / "credentials").write_text(keys("lab"))
+    assert open_store(lab).rows == 100
+
+
+def test_good_keys_outlast_a_half_written_credentials_file(lab, tmp_path, monkeypatch):
+    monkeypatch.setattr(buckets, "_KEYS_TRUSTED_SECONDS", 0)
+    (tmp_path / "credentials").write_text(keys("lab"))
+    reader = open_reader(lab, "x")
+    (tmp_path / "credentials").write_text("[la")
+    assert_array_equal(reader.read_rows(0, 100), rows_for(range(100)))
+
+
+def test_a_role_is_assumed(lab, tmp_path):
+    (tmp_path / "credentials").write_text(keys("base"))
+    (tmp_path / "config").write_text(
+        "[profile lab]\nsource_profile = base\nrole_arn = arn:aws:iam::123456789012:role/reader\n"
+    )
+    assert open_store(lab).rows == 100
+    assert buckets.shared_bucket("s3", BUCKET)._settings["access_key_id"] != ACCESS_KEY
+
+
+def test_keys_that_are_about_to_expire_are_renewed(lab, tmp_path, monkeypatch):
+    monkeypatch.setattr(buckets, "_KEYS_TRUSTED_SECONDS", 0)
+    (tmp_path / "config").write_text(f"[profile lab]\ncredential_process = cat {tmp_path}/keys\n")
+
+    def issue(secret):
+        end = (datetime.now(UTC) + timedelta(minutes=5)).isoformat()
+        issued = {"AccessKeyId": ACCESS_KEY, "SecretAccessKey": secret, "Expiration": end}
+        (tmp_path / "keys").write_text(json.dumps({"Version": 1, **issued}))
+
+    issue(SECRET_KEY)
+    reader = open_reader(lab, "x")
+    issue("next-secret")  # The server would still take the first, so only a renewal fails.
+    with pytest.raises(AccessDeniedError, match="SignatureDoesNotMatch"):
+        reader.read_rows(0, 100)
+    issue(SECRET_KEY)
+    assert_array_equal(reader.read_rows(0, 100), rows_for(range(100)))
+
+
+@pytest.mark.parametrize(
+    ("config", "kind", "message"),
+    [
+        ("[profile lap]", InvalidArgumentError, r"profile \(lab\) could not be found"),
+        ("[profile lab", InvalidArgumentError, "Unable to parse"),
+        ("[profile lab]", AccessDeniedError, "no AWS credentials.*AWS_SKIP_SIGNATURE"),
+        ("[profile lab]\ncredential_process = false", AccessDeniedError, "custom-process"),
+        (
+            "[profile lab]\nsso_start_url = http://127.0.0.1/start\nsso_region = us-east-1\n"
+            "sso_account_id = 123456789012\nsso_role_name = reader",
+            AccessDeniedError,
+            "SSO Token.*aws sso login",
+        ),
+    ],
+)
+def test_a_profile_that_gives_no_keys_says_why(lab, tmp_path, config, kind, message):
+    (tmp_path / "config").write_text(config)
+    with pytest.raises(kind, match=message):
+        open_store(lab)
+
+
+def test_a_public_bucket_is_read_without_keys(s3, lab, tmp_path, monkeypatch):
+    import boto3
+
+    (tmp_path / "credentials").write_text(keys("lab"))
+    owner = boto3.Session().client("s3", endpoint_url=s3.env["AWS_ENDPOINT"])
+    (tmp_path / "credentials").unlink()
+    monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
+    with pytest.raises(AccessDeniedError, match="AccessDenied"):
+        open_store(lab)
+    rule = {"Effect": "Allow", "Principal": "*", "Action": "s3:GetObject"}
+    rule["Resource"] = f"arn:aws:s3:::{BUCKET}/{tmp_path.name}/*"
+    policy = {"Version": "2012-10-17", "Statement": [rule]}
+    owner.put_bucket_policy(Bucket=BUCKET, Policy=json.dumps(policy))
+    assert_array_equal(read_all(lab, "x"), rows_for(range(100)))
 
 
 @pytest.mark.parametrize(
@@ -194,7 +281,7 @@ def test_a_url_with_credentials_is_refused_without_showing_them(url, monkeypatch
 def test_a_url_without_obstore_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore.store", None)
     with pytest.raises(MissingExtraError, match=r"actfeed\[cloud\]"):
-        open_store("s3://stores/x")
+        open_store("s3://never-opened/x")
 
 
 class RangeHandler(http.server.SimpleHTTPRequestHandler):
@@ -216,6 +303,9 @@ class RangeHandler(http.server.SimpleHTTPRequestHandler):
         self.send_header("ETag", '"1"')
         self.send_header("Last-Modified", self.date_time_string(0))
         self.end_headers()
+        self.send_body(body)
+
+    def send_body(self, body):
         self.wfile.write(body)
 
     def log_message(self, *_):
@@ -255,3 +345,97 @@ def test_google_and_azure_urls_use_their_own_settings(tmp_path, monkeypatch, sch
             assert "hunter2" not in "".join(traceback.format_exception(failure.value))
         finally:
             web.shutdown()
+
+
+class FaultyHandler(RangeHandler):
+    """Meets each request with the next of its server's `faults`, while there are any."""
+
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        self.server.ports.add(self.client_address[1])
+        self.fault = self.server.faults.pop() if self.server.faults else None
+        self.close_connection = self.fault in ("drop", "cut")
+        if isinstance(self.fault, tuple):
+            body = f'<?xml version="1.0"?>\n<Error><Code>{self.fault[1]}</Code></Error>'.encode()
+            self.send_response(self.fault[0])
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+        elif self.fault != "drop":
+            super().do_GET()
+
+    def send_body(self, body):
+        if self.fault == "slow":
+            for piece in np.array_split(body, 30):
+                time.sleep(0.05)
+                self.wfile.write(piece)
+        else:
+            self.wfile.write(body[:10] if self.fault in ("cut", "stall") else body)
+
+
+@pytest.fixture
+def faulty(tmp_path, monkeypatch):
+    """A server that holds `s3://stores/s`."""
+    pytest.importorskip("obstore")
+    write_store(tmp_path / "stores/s", 100)
+    handler = functools.partial(FaultyHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as web:
+        web.faults, web.ports = [], set()
+        for name, value in loopback_env(web.server_port, tmp_path).items():
+            monkeypatch.setenv(name, value)
+        threading.Thread(target=web.serve_forever, args=[0.01]).start()
+        yield web
+        web.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ((400, "RequestTimeout"), "400 Bad Request RequestTimeout"),
+        ((503, "SlowDown"), "503 Service Unavailable SlowDown"),
+        ((500, "InternalError"), "InternalError"),
+        ((429, "TooManyRequests"), "429"),
+        ("drop", "error sending request"),
+        ("cut", "broke off"),
+    ],
+)
+def test_faults_that_can_pass_are_retried_and_then_named(faulty, fault, cause):
+    patient = open_reader("s3://stores/s", "x")
+    hasty = open_reader("s3://stores/s", "x", retry_seconds=0)
+    faulty.faults += [fault] * 2
+    assert_array_equal(patient.read_rows(0, 100), rows_for(range(100)))
+    assert not faulty.faults
+    faulty.faults += [fault] * 2
+    with pytest.raises(StorageUnavailableError, match=cause):
+        hasty.read_rows(0, 100)
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        ((400, "ExpiredToken"), AccessDeniedError),
+        ((403, "InvalidObjectState"), AccessDeniedError),
+        ((400, "AuthorizationHeaderMalformed"), StorageError),
+    ],
+)
+def test_other_faults_are_named_at_once(faulty, fault, kind):
+    faulty.faults.append(fault)
+    with pytest.raises(kind, match=fault[1]):
+        open_store("s3://stores/s")
+
+
+def test_a_download_is_given_up_when_it_stalls_and_not_when_it_is_slow(faulty, monkeypatch):
+    monkeypatch.setitem(buckets._TIMEOUTS, "read_timeout", "1s")
+    reader = open_reader("s3://stores/s", "x", retry_seconds=0)
+    faulty.faults.append("slow")
+    assert_array_equal(reader.read_rows(0, 100), rows_for(range(100)))
+    faulty.faults.append("stall")
+    with pytest.raises(StorageUnavailableError, match="stalled"):
+        reader.read_rows(0, 100)
+
+
+def test_a_store_that_is_opened_again_keeps_its_connection(faulty):
+    for _ in range(20):
+        open_store("s3://stores/s")
+    assert len(faulty.ports) < 10

@@ -78,13 +78,16 @@ class Link:
             opener = self._channel.stream_stream  # type: ignore[assignment]
         self._silent = 0.0
         self._expects_heartbeats = True
-        call = self._invoke(opener, method, request)
+        call, owed = self._invoke(opener, method, request), 0
         try:
             for message in call:
                 reply, data = decode_reply(message)
                 self._silent = 0.0
+                if reply.HasField("parcel") and not reply.parcel.in_ring:
+                    owed = reply.parcel.size
+                owed -= len(data)  # Half a parcel is no answer: it is sent again after a failure.
                 if not (reply.heartbeat.stalled or reply.HasField("ring") or reply.warning):
-                    self._progress(answered=not reply.HasField("heartbeat"))
+                    self._progress(answered=owed <= 0 and not reply.HasField("heartbeat"))
                 if not reply.HasField("heartbeat"):
                     # The time that the caller takes over a reply is not the daemon's silence.
                     self._expects_heartbeats = False

@@ -10,7 +10,13 @@ from typing import TypeVar
 
 from actfeed._remote.credentials import Credentials
 from actfeed._remote.link import Link, Patience
-from actfeed_proto.errors import Error, InvalidArgumentError, UnavailableError
+from actfeed_proto.errors import (
+    Error,
+    InvalidArgumentError,
+    StorageUnavailableError,
+    UnavailableError,
+)
+from actfeed_proto.spelling import option
 from actfeed_proto.status import IdleError
 
 logger = logging.getLogger("actfeed")
@@ -19,6 +25,7 @@ T = TypeVar("T")
 DEFAULT_TIMEOUT = 120.0
 _FIRST_CONTACT_SECONDS = 2.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 2.0
+_LEAST_STORAGE_FAULTS = 3
 _jitter = random.Random()  # Its own, so that a retry leaves the trainer's generator alone.
 
 
@@ -33,6 +40,26 @@ class Stop:
         self.event.set()
         if link := self.link:
             link.cut()
+
+
+@dataclass
+class _Outage:
+    """The storage faults since the last answer.
+
+    Each attempt may make progress before it meets the same fault, so progress does not end one.
+    """
+
+    faults: int = 0
+    began: float = 0.0
+
+    def note(self) -> None:
+        if not self.faults:
+            self.began = time.monotonic()
+        self.faults += 1
+
+    def has_lasted(self, seconds: float) -> bool:
+        # Two brief faults may lie far apart in one long call, such as a scan for moments.
+        return self.faults >= _LEAST_STORAGE_FAULTS and time.monotonic() - self.began >= seconds
 
 
 @dataclass(frozen=True)
@@ -58,14 +85,18 @@ class Replicas:
         timeout = self.timeout or DEFAULT_TIMEOUT
         retry_for = _FIRST_CONTACT_SECONDS if first_contact and not self.timeout else timeout
         failures: dict[str, Error] = {}
+        outage = _Outage()
         progressed_at, pause = time.monotonic(), _FIRST_PAUSE
 
         def on_progress(answered: bool) -> None:
             nonlocal progressed_at, pause
-            progressed_at, pause = time.monotonic(), _FIRST_PAUSE
+            progressed_at = time.monotonic()
+            if answered or not outage.faults:
+                pause = _FIRST_PAUSE
             if failures and answered:
                 logger.warning("carrying on after a failure: %s", _summary(failures))
                 failures.clear()
+                outage.faults = 0
 
         while True:
             addresses = self.addresses()
@@ -81,6 +112,9 @@ class Replicas:
                         return work(link)
                 except (InvalidArgumentError, IdleError):
                     raise
+                except StorageUnavailableError as error:
+                    failures[address], retry_for = error, timeout
+                    outage.note()
                 except Error as error:
                     failures[address] = error
                 finally:
@@ -89,7 +123,8 @@ class Replicas:
                     raise UnavailableError("the feed was closed")
             refusals = [e for e in failures.values() if not isinstance(e, UnavailableError)]
             left = progressed_at + retry_for - time.monotonic()
-            if len(refusals) >= count or (left <= 0 and len(failures) >= count):
+            late = left <= 0 or outage.has_lasted(timeout)
+            if len(refusals) >= count or (late and len(failures) >= count):
                 raise _giving_up(failures, refusals, retry_for)
             stop.event.wait(max(0, min(left, pause * _jitter.uniform(0.5, 1))))
             pause = min(2 * pause, _LONGEST_PAUSE)
@@ -98,9 +133,14 @@ class Replicas:
 def _giving_up(failures: dict[str, Error], refusals: list[Error], seconds: float) -> Error:
     if refusals:
         return refusals[0] if len(failures) == 1 else type(refusals[0])(_summary(failures))
+    if any(isinstance(error, StorageUnavailableError) for error in failures.values()):
+        return StorageUnavailableError(
+            f"storage kept failing for {seconds:g} s: {_summary(failures)}. "
+            f"To wait longer, raise {option('timeout=')}"
+        )
     return UnavailableError(
         f"no daemon served the feed for {seconds:g} s: {_summary(failures)}. "
-        "Start one with `actfeed serve`, check server=, or raise timeout="
+        f"Start one with `actfeed serve`, check {option('server=')}, or raise {option('timeout=')}"
     )
 
 
