@@ -56,6 +56,8 @@ def nfs(monkeypatch, fail, tmp_path):
     """As when another host writes: a descriptor whose file was replaced is stale."""
     replaced = re.compile(rf"{re.escape(str(tmp_path))}.* \(deleted\)")
     failed = [fail(call, replaced, errno.ESTALE) for call in ("preadv", "fstat")]
+    # A writer on another host cannot close this process's files.
+    monkeypatch.setattr("actfeed_storage.write.shards.close_idle_files", lambda: None)
     real = aio._run
 
     def run(queue, reads):
