@@ -163,12 +163,15 @@ def find_text_axes(
             )
             continue
         varied = shorter is not None and shorter[1][hook.array].ndim == value.ndim
+        unsure = not varied
         if shorter and varied:
             shape = batch.first(shorter[1][hook.array], count).shape
-            axes = [axis for axis in axes if shape[axis] == shorter[0]]
+            following = [axis for axis in axes if shape[axis] == shorter[0]]
+            # A model that pads to a block size has no axis that follows the length.
+            axes, unsure = following or axes, not following
         if not axes or items.ndim < 3 or (varied and len(axes) > 1 and lengths.min() < length):
             raise _not_by_token(hook, value, count, length)
-        if len(axes) > 1 or not varied:
+        if len(axes) > 1 or unsure:
             change = batch.first(_change(value, last_changed()[hook.array]), count)
             fits = _clearest({axis: _leak(change, axis, -1) for axis in axes})
             axes = fits or ([] if varied else _assumed(hook, value, axes, 1, "tokens"))

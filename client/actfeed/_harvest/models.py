@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     import torch
 
 _SAMPLED_WEIGHTS = 4096
-# Set by torchrun, Open MPI, MPICH and srun. Slurm's is last, for it may have started the others.
-_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 
 
 def load_model(
@@ -66,14 +64,15 @@ def chosen_device(device: Any) -> Any:
     """This rank's GPU for "cuda", and for "auto" if there is one."""
     import torch
 
+    from actfeed._feed.ranks import local_rank
+
     if str(device) not in ("auto", "cuda"):
         return device
     if not (gpus := torch.cuda.device_count()):
         return "cpu" if device == "auto" else device
     if str(device) == "cuda" and torch.cuda.is_initialized() and torch.cuda.current_device():
         return f"cuda:{torch.cuda.current_device()}"  # The program has chosen with set_device.
-    ranks = (os.environ.get(name, "").strip() for name in _LOCAL_RANKS)
-    return f"cuda:{next((int(rank) for rank in ranks if rank.isdecimal()), 0) % gpus}"
+    return f"cuda:{local_rank() % gpus}"
 
 
 def place(model: "torch.nn.Module", device: Any) -> None:

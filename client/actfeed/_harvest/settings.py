@@ -29,4 +29,6 @@ class Settings:
 
 
 def note_unused(name: str, reason: str) -> None:
-    warnings.warn(f"{option(name + '=')} has no effect, as {reason}; leave it out", stacklevel=1)
+    warnings.warn(
+        f"{option(name + '=')} has no effect, because {reason}; leave it out", stacklevel=1
+    )

@@ -72,6 +72,13 @@ def test_a_model_that_mixes_the_sequences_of_a_batch_is_noted(out):
         out(Arranged(lambda x: x.cumsum(0)), documents=IDS)
 
 
+def test_a_model_that_pads_to_a_block_takes_whole_blocks(out):
+    model = Arranged(lambda x: nn.functional.pad(x, (0, 0, 0, 4 - x.shape[1])))
+    np.testing.assert_array_equal(out(model, documents=IDS)["x"], model.rows(IDS))
+    with pytest.raises(actfeed.Error, match="a vector for each token"):
+        out(model, documents=IDS[:, :3])
+
+
 def test_a_huge_first_token_does_not_hide_the_order(out):
     def order(x):
         return torch.cat([x[:, :1] * 1024, x[:, 1:]], 1).flatten(0, 1)
