@@ -26,7 +26,7 @@ def start_task(
     """Under torchrun this joins the other ranks, and only rank 0 reports."""
     from actfeed._team import current_team
     from actfeed_storage.importers.task import Task
-    from actfeed_storage.write.folder import local_root
+    from actfeed_storage.io.durable import local_root
     from actfeed_storage.write.rows import WriteOptions
 
     options = WriteOptions(

@@ -19,7 +19,7 @@ from actfeed_server.listening import reachable
 from actfeed_server.logs import log_to_stderr
 from actfeed_server.process import tune_process
 from actfeed_server.settings import Settings
-from actfeed_storage.write.durable import replace_file
+from actfeed_storage.io.durable import replace_file
 
 logger = logging.getLogger(__name__)
 

@@ -16,6 +16,7 @@ from actfeed_storage.store import ROW_ID, ArrayInfo
 FORMAT_VERSION = 1
 ATTRIBUTE = "actfeed"
 METADATA = "zarr.json"
+GROUP = {"zarr_format": 3, "node_type": "group"}
 PRIVATE_GROUP = "_actfeed"
 """Holds the arrays that are not one value a row, such as item boundaries and subsets."""
 ITEM_ENDS = ArrayInfo(f"{PRIVATE_GROUP}/item_ends", "int64", (), chunk_rows=512)

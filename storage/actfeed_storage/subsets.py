@@ -24,14 +24,13 @@ from actfeed_proto.errors import (
     StorageError,
     StoreExistsError,
 )
+from actfeed_storage.io.durable import PARTIAL, local_root, make_folder, replace_file, replace_json
 from actfeed_storage.layout import Layout
-from actfeed_storage.manifest import METADATA, PRIVATE_GROUP
+from actfeed_storage.manifest import GROUP, METADATA, PRIVATE_GROUP
 from actfeed_storage.native import NativeStore
 from actfeed_storage.opening import open_store
 from actfeed_storage.selection import Selection, decode
 from actfeed_storage.store import ArrayInfo, Store, listing
-from actfeed_storage.write.durable import PARTIAL, make_folder, replace_file, replace_json
-from actfeed_storage.write.folder import GROUP, local_root
 
 _HOLDER = ArrayInfo(f"{PRIVATE_GROUP}/subsets", "uint8", (), chunk_rows=1)
 _FILES = f"{_HOLDER.name}/files"

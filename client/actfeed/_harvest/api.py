@@ -19,8 +19,8 @@ from actfeed._harvest.tokens import Splitter, spill
 from actfeed._team import current_team
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.dtypes import float_name
+from actfeed_storage.io.durable import local_root
 from actfeed_storage.write.bulk import write_job
-from actfeed_storage.write.folder import local_root
 from actfeed_storage.write.rows import WriteOptions
 
 _NAMED_FILES = 20  # Provenance is rewritten at every commit, so it stays small.

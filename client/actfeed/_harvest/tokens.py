@@ -17,7 +17,7 @@ from actfeed._harvest.vocabulary import disputed_ids
 from actfeed_proto.errors import InvalidArgumentError, MismatchError, NotFoundError
 from actfeed_proto.spelling import option
 from actfeed_storage.dtypes import Array, Ids
-from actfeed_storage.write.durable import writing
+from actfeed_storage.io.durable import writing
 
 _DEFAULT_CONTEXT = 1024
 _GROUP_DOCUMENTS = 1024

@@ -14,9 +14,9 @@ import numpy as np
 
 from actfeed_proto.errors import CorruptDataError
 from actfeed_storage.dtypes import Array, Ids, as_bytes
+from actfeed_storage.io.durable import partial_path, sync_folder
 from actfeed_storage.order.permutation import Words
 from actfeed_storage.store import ArrayInfo
-from actfeed_storage.write.durable import partial_path, sync_folder
 
 _WORD = 8
 _SALT = np.uint64(0x9E37_79B9_7F4A_7C15)  # So that a record of zeros fails its checksum.

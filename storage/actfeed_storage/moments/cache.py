@@ -14,6 +14,7 @@ from pathlib import Path
 
 from actfeed_proto.errors import Error
 from actfeed_storage.files import Files
+from actfeed_storage.io.durable import replace_file
 from actfeed_storage.local_files import LocalFiles
 from actfeed_storage.manifest import Manifest
 from actfeed_storage.moments.accumulator import Accumulator
@@ -21,7 +22,6 @@ from actfeed_storage.native import NativeStore
 from actfeed_storage.selection import Prefix, Selection
 from actfeed_storage.store import ArrayInfo, Store
 from actfeed_storage.user_cache import user_cache_folder
-from actfeed_storage.write.durable import replace_file
 
 _VERSION = 1
 _GATHERED = "moments-"

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from actfeed_proto.errors import InvalidArgumentError, StorageError
 from actfeed_storage.dtypes import Array, Ids
+from actfeed_storage.io.durable import local_root, writing
 from actfeed_storage.manifest import ITEM_ENDS, Manifest
 from actfeed_storage.store import ArrayInfo
-from actfeed_storage.write.durable import writing
-from actfeed_storage.write.folder import StoreFolder, local_root
+from actfeed_storage.write.folder import StoreFolder
 from actfeed_storage.write.gatherer import Gatherer, Sums, load_sums, merge_sums, new_sums
 from actfeed_storage.write.items import COORDS, check_coords, checked_item_ends
 from actfeed_storage.write.parts import Part

@@ -15,8 +15,8 @@ import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError, StorageError
 from actfeed_storage.dtypes import DTYPES, Array, as_bytes
+from actfeed_storage.io.durable import PARTIAL
 from actfeed_storage.write.boxes import Box, first_gap, first_overlap
-from actfeed_storage.write.durable import PARTIAL
 
 _SLAB_BYTES = 16 << 20
 

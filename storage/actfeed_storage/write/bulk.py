@@ -10,8 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from actfeed_proto.errors import MismatchError
+from actfeed_storage.io.durable import local_root
 from actfeed_storage.manifest import Manifest
-from actfeed_storage.write.folder import local_root, shared_fence
+from actfeed_storage.write.folder import shared_fence
 from actfeed_storage.write.job import Job, Source, describe, differences
 from actfeed_storage.write.ledger import Ledger
 from actfeed_storage.write.parts import Part, PartWriter

@@ -9,11 +9,11 @@ import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError, MismatchError, StorageError
 from actfeed_storage.dtypes import DTYPES, Array, Ids
+from actfeed_storage.io.durable import local_root, partial_path, writing
 from actfeed_storage.manifest import Manifest
 from actfeed_storage.write.appender import Appender
 from actfeed_storage.write.assembly import Assembly, Held, Outline, checked_cover, slabs
-from actfeed_storage.write.durable import partial_path, writing
-from actfeed_storage.write.folder import local_root, shared_fence
+from actfeed_storage.write.folder import shared_fence
 from actfeed_storage.write.items import COORDS
 from actfeed_storage.write.parts import Part, PartWriter
 from actfeed_storage.write.rows import WriteOptions, checked_array, checked_rows, common_length

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from actfeed_proto.errors import InvalidArgumentError, NotFoundError, StoreExistsError
 from actfeed_storage.dtypes import Array
+from actfeed_storage.io.durable import local_root, writing
 from actfeed_storage.manifest import Manifest, check_array_name
 from actfeed_storage.store import ArrayInfo
-from actfeed_storage.write.durable import writing
-from actfeed_storage.write.folder import StoreFolder, existing_manifest, local_root
+from actfeed_storage.write.folder import StoreFolder, existing_manifest
 from actfeed_storage.write.rows import WriteOptions, checked_array, chunked
 from actfeed_storage.write.shards import ArrayWriter
 from actfeed_storage.write.threads import Workers

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from actfeed_proto.errors import Error, InvalidArgumentError, StorageError, StoreExistsError
+from actfeed_storage.io.durable import PARTIAL, make_folder, replace_json
 from actfeed_storage.layout import Layout, array_salt
 from actfeed_storage.local_files import LocalFiles
 from actfeed_storage.manifest import (
     ATTRIBUTE,
+    GROUP,
     ITEM_ENDS,
     METADATA,
     PRIVATE_GROUP,
@@ -20,19 +22,8 @@ from actfeed_storage.manifest import (
     parse_manifest,
 )
 from actfeed_storage.store import ArrayInfo
-from actfeed_storage.write.durable import PARTIAL, make_folder, replace_json
 from actfeed_storage.write.gatherer import Sums, save_sums
 from actfeed_storage.write.lock import LOCK_FILE, Fence, WriterLock
-
-GROUP = {"zarr_format": 3, "node_type": "group"}
-
-
-def local_root(path: str | Path) -> Path:
-    if "://" in str(path):
-        raise InvalidArgumentError(
-            f"cannot write to {path}; write the store to a local folder, then upload it"
-        )
-    return Path(path).expanduser().absolute()
 
 
 def existing_manifest(root: Path) -> Manifest | None:

@@ -13,8 +13,8 @@ import numpy as np
 from actfeed_proto.errors import StoreExistsError
 from actfeed_proto.spelling import option
 from actfeed_storage.dtypes import Array
+from actfeed_storage.io.durable import writing
 from actfeed_storage.manifest import ITEM_ENDS, Manifest
-from actfeed_storage.write.durable import writing
 from actfeed_storage.write.folder import StoreFolder, existing_manifest
 from actfeed_storage.write.gatherer import Sums, load_sums, merge_sums
 from actfeed_storage.write.items import check_written_coords

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from actfeed_proto.errors import StoreLockedError
-from actfeed_storage.write.durable import partial_path
+from actfeed_storage.io.durable import partial_path
 
 LOCK_FILE = ".writer.lock"
 

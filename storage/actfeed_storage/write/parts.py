@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from actfeed_storage.dtypes import Array
+from actfeed_storage.io.durable import writing
 from actfeed_storage.manifest import Manifest
-from actfeed_storage.write.durable import writing
 from actfeed_storage.write.gatherer import Gatherer, Sums, new_sums
 from actfeed_storage.write.lock import Fence
 from actfeed_storage.write.rows import WriteOptions, checked_rows

@@ -11,12 +11,12 @@ import numpy as np
 
 from actfeed_storage.dtypes import Array, Bytes, as_bytes
 from actfeed_storage.files import close_idle_files, skip_bytes
+from actfeed_storage.io.durable import make_folder, partial_path, sync_folder
 from actfeed_storage.layout import MAGIC, TRAILER, Layout
 from actfeed_storage.local_files import LocalFiles
 from actfeed_storage.manifest import Commit, Manifest
 from actfeed_storage.native import NativeStore
 from actfeed_storage.store import ArrayInfo, ChunkReader
-from actfeed_storage.write.durable import make_folder, partial_path, sync_folder
 from actfeed_storage.write.lock import Fence
 
 _ABSENT = np.iinfo(np.uint64).max

@@ -8,10 +8,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from actfeed_proto.errors import Error, StorageError
+from actfeed_proto.errors import Error, InvalidArgumentError, StorageError
 
 PARTIAL = ".partial"
 """The suffix of a file that is still being written. Readers never open one."""
+
+
+def local_root(path: str | Path) -> Path:
+    if "://" in str(path):
+        raise InvalidArgumentError(
+            f"cannot write to {path}; write the store to a local folder, then upload it"
+        )
+    return Path(path).expanduser().absolute()
 
 
 def partial_path(path: Path) -> Path:
