@@ -1,0 +1,1 @@
+"""Loops over bytes. Each takes buffers and sizes, keeps no state and makes no decisions."""

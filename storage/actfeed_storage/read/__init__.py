@@ -1,0 +1,1 @@
+"""Opens stores, actfeed's own and other programs', and reads their rows."""
