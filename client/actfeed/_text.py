@@ -2,12 +2,12 @@
 
 import json
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from actfeed._feed.arguments import warn
 from actfeed._harvest.models import load_tokenizer, origin
 from actfeed._harvest.vocabulary import disputed_ids
 from actfeed._remote.source import Source
@@ -140,10 +140,9 @@ def _tokenizer(provenance: Mapping[str, Any], given: Any, tokens: Array) -> Any:
     except NotFoundError:
         fault = "has another name" if origin(given) else ""
     if fault:
-        warnings.warn(
+        warn(
             f"the store's ids were made by the tokenizer {named!r}, and the one given {fault}; "
-            "leave out tokenizer= to use the store's",
-            stacklevel=4,
+            "leave out tokenizer= to use the store's"
         )
     return given
 

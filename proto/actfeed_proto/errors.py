@@ -58,4 +58,4 @@ class MissingExtraError(Error, ImportError):
 
 
 class ActfeedWarning(UserWarning):
-    """The batches are right, but slower than they could be."""
+    """The call works, but slowly or perhaps not as its caller meant."""

@@ -4,6 +4,7 @@ import torch
 import zarr
 
 import actfeed
+from actfeed_proto.errors import ActfeedWarning
 from tests.daemons import serve
 from tests.support import run_cli
 from tests.tiny_models import LAYER, WORDS, save_tiny_gpt, tiny_tokenizer
@@ -124,8 +125,7 @@ def test_mixtures_and_aligned_stores_give_each_rows_text(store, tmp_path):
             actfeed.text_around(aligned, [3])
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_tokenizer_that_disagrees_with_the_stores_is_noted(store):
     assert actfeed.text_around(store, [0], tokenizer=tiny_tokenizer())[0].token == "w5"
-    with pytest.warns(UserWarning, match="reads them differently"):
+    with pytest.warns(ActfeedWarning, match="reads them differently"):
         actfeed.text_around(store, [0], tokenizer=tiny_tokenizer(words=[*WORDS[:5], *WORDS[:4:-1]]))

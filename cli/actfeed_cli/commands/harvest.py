@@ -71,8 +71,8 @@ def command(
     """
     if bool(text) == (dataset is not None):
         raise InvalidArgumentError("name the corpus with either --text FILE or --dataset NAME")
+    from actfeed._feed.arguments import no_effect
     from actfeed._harvest.corpus import open_dataset
-    from actfeed._harvest.settings import note_unused
 
     corpus: dict[str, Any] = {"files": text}
     if dataset is not None:
@@ -82,7 +82,7 @@ def command(
     else:
         for name, value in (("dataset_config", dataset_config), ("split", split)):
             if value is not None:
-                note_unused(name, "the corpus comes from --text")
+                no_effect(name, "the corpus comes from --text")
     # The bars of Hugging Face's loaders would be drawn across this one.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     leads = os.environ.get("RANK", "0") == "0"

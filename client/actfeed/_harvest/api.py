@@ -2,18 +2,18 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
 
+from actfeed._feed.arguments import no_effect, warn
 from actfeed._harvest import corpus, models
 from actfeed._harvest.hooks import resolve_hooks
 from actfeed._harvest.job import make_job
 from actfeed._harvest.samples import SampleSource
-from actfeed._harvest.settings import Settings, note_unused
+from actfeed._harvest.settings import Settings
 from actfeed._harvest.sources import Source, TextSource
 from actfeed._harvest.tokens import Splitter, spill
 from actfeed._team import current_team
@@ -103,12 +103,12 @@ def harvest(
     root = local_root(os.fspath(path))
     paths = None if files is None else corpus.find_files(files)
     if samples is None and feature_axis is not None:
-        note_unused("feature_axis", "a row of text holds all of its token's values")
+        no_effect("feature_axis", "a row of text holds all of its token's values")
     if samples is not None:
         for_text = {"tokenizer": tokenizer, "field": field, "encoding": encoding}
         for name, value in {**for_text, "context": context, "bos": bos or None}.items():
             if value is not None:
-                note_unused(name, "samples go to the model as they are")
+                no_effect(name, "samples go to the model as they are")
         tokenizer = None
     _note_unused_loading(model, tokenizer, revision, trust_remote_code)
 
@@ -151,9 +151,9 @@ def harvest(
             )
             sequences = spill(splitter.split(texts), max_rows, root)
             if field is not None and "field" not in used:
-                note_unused("field", "the documents are not records with fields")
+                no_effect("field", "the documents are not records with fields")
             if encoding is not None and "encoding" not in used:
-                note_unused("encoding", "it is only for text files that have no byte-order mark")
+                no_effect("encoding", "it is only for text files that have no byte-order mark")
             if splitter.makers != {None}:
                 # A resumed store may name the model's tokenizer, so both facts are overwritten.
                 cleared = dict.fromkeys(made_by)
@@ -186,16 +186,15 @@ def _note_unused_loading(
 ) -> None:
     if not isinstance(model, torch.nn.Module):
         if revision is not None and os.path.isdir(model):
-            note_unused("revision", "the model is a folder")
+            no_effect("revision", "the model is a folder")
         return
     if revision is not None:
-        warnings.warn(
+        warn(
             "revision= is only recorded, as the model is already loaded; give the model by name "
-            "to load that revision, or record it with provenance=",
-            stacklevel=1,
+            "to load that revision, or record it with provenance="
         )
     if trust_remote_code and not isinstance(tokenizer, str | os.PathLike):
-        note_unused("trust_remote_code", "nothing is loaded by name")
+        no_effect("trust_remote_code", "nothing is loaded by name")
 
 
 @contextmanager

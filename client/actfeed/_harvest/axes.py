@@ -6,7 +6,6 @@ input at a time and, where sizes cannot tell, change part of the input to see wh
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
@@ -14,6 +13,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from actfeed._feed.arguments import warn
 from actfeed._harvest.hooks import Hook
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.dtypes import Array, Ids
@@ -118,10 +118,9 @@ def find_batch_axes(
                 "not show which rows are its own; hook a module that keeps the inputs in order"
             )
         if change.any() and _leak(options[0].first(change, count), 0, 0) * _CLEAR_MARGIN > 1:
-            warnings.warn(
+            warn(
                 f"the {hook.side} of {hook.module!r} changes with the other inputs of a batch, or "
-                "at random; check that the model takes its input with the batch first",
-                stacklevel=1,
+                "at random; check that the model takes its input with the batch first"
             )
         found[hook.array] = options[0]
     return found
@@ -217,10 +216,9 @@ def _clearest(leaks: dict[T, float]) -> list[T]:
 def _assumed(hook: Hook, value: torch.Tensor, options: list[T], usual: T, what: str) -> list[T]:
     if usual not in options:
         return []
-    warnings.warn(
+    warn(
         f"{described(hook, value)}, and trial passes cannot tell which axis holds the {what}; "
-        "it is stored as [batch, tokens, features], so check that this is its order",
-        stacklevel=1,
+        "it is stored as [batch, tokens, features], so check that this is its order"
     )
     return [usual]
 

@@ -3,15 +3,15 @@
 import io
 import json
 import os
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from actfeed._feed.arguments import no_effect, warn
 from actfeed._harvest import masks
 from actfeed._harvest.lines import DECOMPRESSORS, read_lines
-from actfeed._harvest.settings import Settings, note_unused
+from actfeed._harvest.settings import Settings
 from actfeed._harvest.vocabulary import RECORD, recorded_tokenizer, tokenizer_beside
 from actfeed._tensors import to_numpy
 from actfeed_proto.errors import InvalidArgumentError, NotFoundError
@@ -111,7 +111,7 @@ def open_dataset(name: str, config: str | None, split: str | None) -> Dataset:
     except (OSError, ValueError, RuntimeError) as error:
         raise NotFoundError(f"cannot load the dataset {name!r}: {error}") from error
     if config is not None:
-        note_unused("dataset_config", f"{name} is a saved dataset, which has no configurations")
+        no_effect("dataset_config", f"{name} is a saved dataset, which has no configurations")
     if isinstance(dataset, Mapping):
         if wanted not in dataset:
             raise NotFoundError(
@@ -120,7 +120,7 @@ def open_dataset(name: str, config: str | None, split: str | None) -> Dataset:
             )
         dataset = dataset[wanted]
     elif split is not None:
-        note_unused("split", f"{name} was saved as a single split")
+        no_effect("split", f"{name} was saved as a single split")
     return Dataset(dataset, _tokenizer_of(name))
 
 
@@ -166,10 +166,9 @@ def _check_lists_documents(value: Any, what: str) -> None:
     if isinstance(value, wrong) or is_table(value) or not isinstance(value, Iterable):
         raise InvalidArgumentError(f"{found}; give a list of documents, or name a file with files=")
     if isinstance(value, io.TextIOBase):
-        warnings.warn(
+        warn(
             f"{what} is an open file, so each line is read as plain text, with its line ending; "
-            "name the file with files= to read its records",
-            stacklevel=1,
+            "name the file with files= to read its records"
         )
 
 
@@ -190,10 +189,9 @@ def _corpus_files(folder: Path) -> list[Path]:
         remedy = f", only {skipped}; convert them" if others else "; check the path"
         raise NotFoundError(f"{folder} holds no .txt, .jsonl or .parquet file{remedy}")
     if others:
-        warnings.warn(
+        warn(
             f"skipped {len(others):,} of the files in {folder}: {skipped}; only .txt, .jsonl and "
-            ".parquet files are read, so convert any that belong to the corpus",
-            stacklevel=1,
+            ".parquet files are read, so convert any that belong to the corpus"
         )
     return known
 

@@ -1,13 +1,13 @@
 """Turns a source's batches into the rows that the writer asks for."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from actfeed._feed.arguments import warn
 from actfeed._harvest.hooks import Hook, norm_columns
 from actfeed._harvest.settings import Settings
 from actfeed._harvest.sources import Batch, Source
@@ -64,7 +64,7 @@ def _mended_norms(name: str, rows: Array, norms: Array, allow_nonfinite: bool) -
             raise InvalidArgumentError(
                 f"{fault}; pass {option('allow_nonfinite=True')} to store that norm as infinity"
             )
-        warnings.warn(f"{fault}, and is stored as infinity", stacklevel=1)
+        warn(f"{fault}, and is stored as infinity")
     return norms
 
 

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from actfeed._feed.arguments import warn
 from actfeed._harvest import masks
 from actfeed._harvest.axes import BatchAxis, Values, attempt, described, find_batch_axes
 from actfeed._harvest.corpus import is_table
@@ -216,10 +216,9 @@ class SampleSource:
                 if keep is None
                 else "its entries do not match the hooks' rows one to one"
             )
-            warnings.warn(
+            warn(
                 f"the samples have {self._mask!r}, but {fault}, so any padding is stored; give "
-                "samples without padding, or leave those rows out of a feed with subset=",
-                stacklevel=1,
+                "samples without padding, or leave those rows out of a feed with subset="
             )
             self._mask = None
         return np.ones(shape, bool)
@@ -247,9 +246,8 @@ def _note_mask_as_label(sample: Any) -> None:
     for label in sample[1:]:
         alike = isinstance(label, torch.Tensor) and label.shape == ids.shape
         if alike and set(label.tolist()) <= {0, 1}:
-            warnings.warn(
+            warn(
                 "all but the first part of each sample is ignored, though one looks like a mask, "
-                "so any padding is stored; give dicts with input_ids and attention_mask",
-                stacklevel=1,
+                "so any padding is stored; give dicts with input_ids and attention_mask"
             )
             return

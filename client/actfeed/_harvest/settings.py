@@ -1,6 +1,5 @@
 """How a corpus becomes batches."""
 
-import warnings
 from dataclasses import dataclass
 
 from actfeed_proto.errors import InvalidArgumentError
@@ -26,9 +25,3 @@ class Settings:
                 type(value) is not int or value < 1
             ):
                 raise InvalidArgumentError(f"{option(name)} ({value!r}) must be a positive integer")
-
-
-def note_unused(name: str, reason: str) -> None:
-    warnings.warn(
-        f"{option(name + '=')} has no effect, because {reason}; leave it out", stacklevel=1
-    )

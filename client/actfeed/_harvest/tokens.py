@@ -2,7 +2,6 @@
 
 import hashlib
 import tempfile
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from actfeed._feed.arguments import warn
 from actfeed._harvest.corpus import Document
 from actfeed._harvest.models import load_tokenizer, origin
 from actfeed._harvest.settings import Settings
@@ -121,7 +121,7 @@ class Splitter:
                 return disputed_ids(load_tokenizer(maker, None), self._tokenizer)
             except NotFoundError:
                 fault = "it cannot be loaded; check that the model's has the same vocabulary"
-        warnings.warn(f"the ids were made by the tokenizer {maker!r}, and {fault}", stacklevel=1)
+        warn(f"the ids were made by the tokenizer {maker!r}, and {fault}")
         return np.empty(0, np.int64)
 
     def _encoded(self, documents: Iterable[Document]) -> Iterator[tuple[Document, Array]]:
@@ -169,7 +169,7 @@ class Splitter:
     def _warn(self, message: str) -> None:
         if not self._warned:
             self._warned = True
-            warnings.warn(message, stacklevel=1)
+            warn(message)
 
 
 def _pieces(ids: Array, prefix: list[int], suffix: list[int], context: int) -> Iterator[Array]:

@@ -4,6 +4,7 @@ import json
 import warnings
 from pathlib import Path
 
+from actfeed_proto.errors import ActfeedWarning
 from actfeed_proto.spelling import option
 from actfeed_storage.manifest import Manifest
 from actfeed_storage.store import listing
@@ -57,4 +58,6 @@ def warn_overruled(root: Path, rank: int, own: WriteOptions, first: WriteOptions
 
 
 def _warn(name: str, where: object, reason: str) -> None:
-    warnings.warn(f"{option(name)} has no effect on {where}: {reason}", stacklevel=1)
+    warnings.warn(
+        f"{option(name)} has no effect on {where}: {reason}", ActfeedWarning, stacklevel=1
+    )

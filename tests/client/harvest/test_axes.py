@@ -10,6 +10,7 @@ from torch import nn
 
 import actfeed
 from actfeed._harvest import api
+from actfeed_proto.errors import ActfeedWarning
 from actfeed_storage.opening import open_store
 from tests.tiny_models import hooked, read_store
 
@@ -63,12 +64,12 @@ def test_a_model_that_takes_one_length_shows_its_axes_by_what_moves(out, order):
 
 def test_axes_that_nothing_shows_are_assumed_aloud(out):
     model = Arranged(lambda x: x.mean(1, keepdim=True).expand_as(x), only_length=4)
-    with pytest.warns(UserWarning, match="cannot tell which axis holds the tokens"):
+    with pytest.warns(ActfeedWarning, match="cannot tell which axis holds the tokens"):
         out(model, documents=IDS)
 
 
 def test_a_model_that_mixes_the_sequences_of_a_batch_is_noted(out):
-    with pytest.warns(UserWarning, match="changes with the other inputs of a batch"):
+    with pytest.warns(ActfeedWarning, match="changes with the other inputs of a batch"):
         out(Arranged(lambda x: x.cumsum(0)), documents=IDS)
 
 
@@ -196,7 +197,7 @@ def test_a_samples_mask_removes_its_padding(out, order):
 
 def test_a_mask_that_cannot_be_applied_is_noted(out):
     mask = torch.tensor([1, 1, 0, 0])
-    with pytest.warns(UserWarning, match="do not match the hooks' rows"):
+    with pytest.warns(ActfeedWarning, match="do not match the hooks' rows"):
         out(Arranged(lambda x: x[:, ::2]), samples=[{"ids": IDS[0], "attention_mask": mask}])
-    with pytest.warns(UserWarning, match="looks like a mask"):
+    with pytest.warns(ActfeedWarning, match="looks like a mask"):
         out(Arranged(lambda x: x), samples=[(IDS[0], mask)])

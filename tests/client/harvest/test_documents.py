@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import actfeed
+from actfeed_proto.errors import ActfeedWarning
 from actfeed_storage.opening import open_store
 from tests.tiny_models import LAYER, WORDS, tiny_tokenizer
 
@@ -48,7 +49,7 @@ def test_a_container_that_does_not_list_documents_is_refused(harvested, document
 
 
 def test_an_open_text_file_is_noted(harvested):
-    with pytest.warns(UserWarning, match="with its line ending"):
+    with pytest.warns(ActfeedWarning, match="with its line ending"):
         harvested(documents=io.StringIO("w5\n"))
 
 
@@ -65,12 +66,11 @@ def test_an_open_text_file_is_noted(harvested):
 def test_each_option_that_has_no_effect_says_so(harvested, tmp_path, corpus, unused):
     (tmp_path / "c.txt").write_text("w5", "utf-16")
     given = {"documents": ["w5"], "files": tmp_path / "c.txt", "samples": torch.tensor([[5]])}
-    with pytest.warns(UserWarning, match="has no effect|is only recorded") as said:
+    with pytest.warns(ActfeedWarning, match="has no effect|is only recorded") as said:
         harvested(**{corpus: given[corpus]}, **unused)
     assert {str(warning.message).partition("=")[0] for warning in said} == unused.keys()
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 def test_options_that_have_an_effect_say_nothing(harvested, tmp_path):
     (tmp_path / "c.jsonl").write_text('{"body": "café"}', "cp1252")
     store = harvested(files=tmp_path / "c.jsonl", field="body", encoding="cp1252")
@@ -93,7 +93,7 @@ def test_ids_are_checked_against_the_tokenizer_that_made_them(model, tmp_path, s
     assert harvest([5, 6], tokenizer=tiny_tokenizer()) == str(maker)
     with pytest.raises(actfeed.Error, match="whose id 49 is not the same token"):
         harvest([5, 49], tokenizer=tiny_tokenizer())
-    with pytest.warns(UserWarning, match="pass tokenizer= to have them compared"):
+    with pytest.warns(ActfeedWarning, match="pass tokenizer= to have them compared"):
         assert harvest([5, 49]) == str(maker)
-    with pytest.warns(UserWarning, match="cannot be loaded"):
+    with pytest.warns(ActfeedWarning, match="cannot be loaded"):
         harvest([5], tmp_path / "gone", tokenizer=tiny_tokenizer())

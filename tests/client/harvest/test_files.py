@@ -7,6 +7,7 @@ import pyarrow.parquet
 import pytest
 
 import actfeed
+from actfeed_proto.errors import ActfeedWarning
 
 TEXTS = ["w5 café w6", "w7", "w8 w9"]
 LINES = {"txt": TEXTS, "jsonl": [json.dumps({"text": t}, ensure_ascii=False) for t in TEXTS]}
@@ -49,7 +50,7 @@ def test_a_folder_of_mixed_files_is_read_in_natural_order(check, tmp_path):
     (folder / "part-11" / "a.txt").write_text(TEXTS[2])
     for ignored in (".hidden.txt", "README.md", "a.csv", "part-11/b.csv"):
         (folder / ignored).write_text("w20")
-    with pytest.warns(UserWarning, match="skipped 3 .*a.csv and 1 more of its kind, README.md"):
+    with pytest.warns(ActfeedWarning, match="skipped 3 .*a.csv and 1 more of its kind, README.md"):
         check(files=folder)
 
 

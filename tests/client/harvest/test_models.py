@@ -5,6 +5,7 @@ from torch import nn
 
 import actfeed
 from actfeed._harvest import models
+from actfeed_proto.errors import ActfeedWarning
 from tests.tiny_models import LAYER, read_store, save_tiny_gpt
 
 
@@ -45,7 +46,7 @@ def test_a_norm_is_infinite_only_if_it_must_be_and_never_in_silence(harvested):
     huge = torch.full((1, 4), 3e38)
     with pytest.raises(actfeed.Error, match=r"norm overflows.*allow_nonfinite=True"):
         harvested(samples=huge, **options)
-    with pytest.warns(UserWarning, match="stored as infinity"):
+    with pytest.warns(ActfeedWarning, match="stored as infinity"):
         assert np.isinf(harvested(samples=huge, allow_nonfinite=True, **options)["norm"]).all()
 
 

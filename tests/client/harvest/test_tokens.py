@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import actfeed
+from actfeed_proto.errors import ActfeedWarning
 from tests.tiny_models import BOS, EOS, PAD, as_text, random_ids, tiny_tokenizer
 
 IDS = random_ids(7)
@@ -47,7 +48,7 @@ def test_padding_that_is_also_the_end_token_needs_a_mask(harvested):
     tokenizer.pad_token = tokenizer.eos_token
     record = {"input_ids": ids, "attention_mask": [1, 1, 0, 0]}
     assert harvested(documents=[record], tokenizer=tokenizer)["token"].tolist() == [5, EOS]
-    with pytest.warns(UserWarning, match="attention_mask"):
+    with pytest.warns(ActfeedWarning, match="attention_mask"):
         assert harvested(documents=[ids], tokenizer=tokenizer)["token"].tolist() == ids
 
 
@@ -108,7 +109,7 @@ def test_masks_under_other_names_remove_padding(harvested, name, mask):
 
 
 def test_a_mask_of_the_loss_removes_nothing(harvested):
-    with pytest.warns(UserWarning, match="'mask' that does not single out the padding"):
+    with pytest.warns(ActfeedWarning, match="'mask' that does not single out the padding"):
         store = harvested(documents=[{"input_ids": [5, 6, 7], "mask": [0, 0, 1]}])
     assert store["token"].tolist() == [5, 6, 7]
 
