@@ -149,7 +149,8 @@ def _tokenizer(provenance: Mapping[str, Any], given: Any, tokens: Array) -> Any:
 
 def _around(store: _Tokens, row_ids: Any, before: int, after: int, tokenizer: Any) -> list[Excerpt]:
     ids = checked_ids(to_numpy(row_ids, "row_ids").reshape(-1), store.rows, "row_ids")
-    _check_in_order(store)
+    if before or after:
+        _check_in_order(store)
     if not ids.size:
         return []
     wanted = ids[:, None] + np.arange(-before, after + 1)

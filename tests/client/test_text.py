@@ -129,3 +129,9 @@ def test_a_tokenizer_that_disagrees_with_the_stores_is_noted(store):
     assert actfeed.text_around(store, [0], tokenizer=tiny_tokenizer())[0].token == "w5"
     with pytest.warns(ActfeedWarning, match="reads them differently"):
         actfeed.text_around(store, [0], tokenizer=tiny_tokenizer(words=[*WORDS[:5], *WORDS[:4:-1]]))
+
+
+def test_a_shuffled_copy_still_gives_each_rows_own_token(store, tmp_path):
+    assert run_cli("convert", store, tmp_path / "s", "--shuffle").code == 0
+    excerpts = actfeed.text_around(tmp_path / "s", range(7), before=0, after=0)
+    assert sorted(excerpts) == sorted(actfeed.text_around(store, range(7), before=0, after=0))

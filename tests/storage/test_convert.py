@@ -261,3 +261,22 @@ def test_an_absent_chunk_is_an_error_unless_it_is_accepted(tmp_path):
     x[10:20] = 0
     got, _, _ = convert(tmp_path / "in.zarr", reading=ReadOptions(missing_chunks="fill"))
     np.testing.assert_array_equal(got["x"], x)
+
+
+def test_a_half_done_shuffle_that_a_writer_marked_finished_resumes(source):
+    order = convert(source, "whole.zarr", seed=3)[0]["source_row"]
+    with pytest.raises(KeyboardInterrupt):
+        convert(source, seed=3, task=interrupted("Writing", 1500))
+    actfeed.Writer(source.parent / "out.zarr", mode="a").close()
+    half = open_store(source.parent / "out.zarr")
+    assert (half.finished, 0 < half.rows < 3000) == (True, True)
+    assert_rows_come_from(convert(source, seed=3)[0], order)
+
+
+def test_attributes_that_json_cannot_hold_are_kept_as_text(tmp_path):
+    attributes = {"loss": float("nan"), "range": [0.5, float("inf")], "layer": 3}
+    group = zarr.open_group(tmp_path / "in.zarr", mode="w", attributes=attributes)
+    group.create_array("x", data=rows_for(np.arange(8), 4))
+    _, store, notes = convert(tmp_path / "in.zarr")
+    assert [store.provenance[name] for name in attributes] == ["NaN", [0.5, "Infinity"], 3]
+    assert notes == ["NaN and infinity become text in the provenance's 'loss', 'range'"]

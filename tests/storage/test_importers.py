@@ -10,7 +10,12 @@ from safetensors.torch import save_file
 
 from actfeed._tensors import to_numpy
 from actfeed._torch_files import load_torch_file
-from actfeed_proto.errors import InvalidArgumentError, StorageError, StoreExistsError
+from actfeed_proto.errors import (
+    ActfeedWarning,
+    InvalidArgumentError,
+    StorageError,
+    StoreExistsError,
+)
 from actfeed_storage.importers import rows as source_rows
 from actfeed_storage.importers.importing import import_store
 from actfeed_storage.importers.source import Join, Settings
@@ -560,3 +565,38 @@ def test_a_cache_names_its_tokenizer_and_its_stray_files(source, imported, notes
     imported(source)
     assert open_store(tmp_path / "out.zarr").provenance["tokenizer"] == "org/m"
     assert f"'{stray}'" in notes[0]
+
+
+@pytest.mark.parametrize(("value", "dtype"), [(3e38, "f4"), (1e39, "f8")])
+def test_a_finite_row_gets_an_infinite_norm_only_with_a_warning(source, tmp_path, value, dtype):
+    np.save(source / "a.npy", np.array([[value] * 4, [1] * 4], dtype))
+    task = Task(tmp_path / "out.zarr", WriteOptions(allow_nonfinite=True))
+    with pytest.warns(ActfeedWarning, match="finite, but its norm overflows"):
+        import_store(str(source), task, load_torch_file, Settings())
+    assert open_store(task.root).reader("norm").read_rows(0, 2).tolist() == [np.inf, 2]
+
+
+@pytest.mark.parametrize("arrays", [(), ["x"]])
+@pytest.mark.parametrize(
+    ("name", "kept"),
+    [("attention_masks", [0, 1, 3]), ("key_padding_mask", [2, 4, 5]), ("padding_mask", range(6))],
+)
+def test_a_mask_of_another_name_is_applied_or_noted(source, imported, notes, arrays, name, kept):
+    mask = torch.tensor([[1, 1, 0], [1, 0, 0]])
+    got = imported(save({"x": tensor(2, 3, 4), name: mask}, source / "a.pt"), arrays=arrays)
+    np.testing.assert_array_equal(got["x"], rows_for(np.array(kept), 4))
+    assert (name in got) == ("not applied" in " ".join(notes)) == (name == "padding_mask")
+
+
+@pytest.mark.parametrize(("first", "noted"), [(5, True), (0, False)])
+def test_short_padding_on_the_left_is_noted(source, imported, notes, first, noted):
+    write_llamascopium(source, [[0, 5, 6, 7, 0], [first, 6, 7, 8, 9]], masks=())
+    imported(source, pad_token=0)
+    assert ("pad_left=True" in " ".join(notes)) == noted
+
+
+def test_one_file_without_a_mask_is_noted(source, imported, notes):
+    write_llamascopium(source, [[1, 5, 0]], masks=()).rename(source / "chunk-00000001.pt")
+    write_llamascopium(source, [[1, 5, 0]])
+    assert imported(source)["token"].tolist() == [5, 1, 5, 0]
+    assert "have no mask" in " ".join(notes)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from actfeed._feed.arguments import no_effect, warn
-from actfeed._harvest import masks
 from actfeed._harvest.lines import DECOMPRESSORS, read_lines
 from actfeed._harvest.settings import Settings
 from actfeed._harvest.vocabulary import RECORD, recorded_tokenizer, tokenizer_beside
@@ -18,6 +17,7 @@ from actfeed_proto.errors import InvalidArgumentError, NotFoundError
 from actfeed_proto.spelling import option
 from actfeed_storage.dtypes import Array
 from actfeed_storage.extras import import_extra
+from actfeed_storage.importers import masks
 from actfeed_storage.importers.files import natural_order
 from actfeed_storage.store import listing
 

@@ -11,7 +11,6 @@ import torch
 from torch.utils.data import default_collate
 
 from actfeed._feed.arguments import warn
-from actfeed._harvest import masks
 from actfeed._harvest.axes import BatchAxis, Values, attempt, described, find_batch_axes
 from actfeed._harvest.corpus import is_table
 from actfeed._harvest.hooks import Hook, capture, copied
@@ -21,6 +20,7 @@ from actfeed._harvest.sources import Batch
 from actfeed._tensors import to_numpy
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.dtypes import Array, Ids
+from actfeed_storage.importers import masks
 
 _DIGESTED_SAMPLES = 16
 _SEARCHED_SAMPLES = 256

@@ -140,7 +140,8 @@ class _Converter:
         existing = existing_manifest(self._task.root)
         if self._task.overwrite or existing is None or not existing.commits:
             return True
-        return not existing.finished and existing.job == describe(job, self._task.options)
+        whole = existing.finished and existing.head.rows == job.rows
+        return not whole and existing.job == describe(job, self._task.options)
 
     def _provenance(self) -> Mapping[str, Any]:
         conversion, theirs = self._conversion, self._store.provenance

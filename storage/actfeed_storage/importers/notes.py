@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from actfeed_proto.spelling import option
+from actfeed_storage.importers import masks
 from actfeed_storage.importers.padding import likely_padding
 from actfeed_storage.importers.source import PADDING_MASK, TOKEN, Contents, Settings, Source
 from actfeed_storage.store import listing
@@ -25,7 +26,9 @@ class Findings:
         if source.model:
             self._origins["model"].add(source.model)
         self._has_tokens = self._guided = self._sequences = self._split = False
-        self._masked = False
+        self._unmasked = False
+        self._unapplied: set[str] = set()
+        self._starts_padded: set[bool] = set()
 
     def add(self, contents: Contents) -> None:
         self._left_out.update(contents.left_out)
@@ -41,7 +44,8 @@ class Findings:
         tokens = contents.arrays.get(TOKEN)
         self._has_tokens |= tokens is not None
         self._guided |= tokens is not None or bool(contents.masks)
-        self._masked |= bool(contents.masks)
+        self._unmasked |= not contents.masks
+        self._unapplied.update(contents.arrays.keys() & masks.NAMES)
         self._sequences |= contents.has_sequences
         self._split |= contents.split_layers
         if tokens is not None and tokens.shape == contents.lead and contents.has_sequences:
@@ -49,6 +53,8 @@ class Findings:
                 self._padding |= likely_padding(tokens, np.broadcast_to(True, tokens.shape))
             elif self._settings.pad_token is not None:
                 self._padding |= likely_padding(tokens, contents.masks[PADDING_MASK])
+                firsts = tokens[..., :1][contents.masks[PADDING_MASK][..., :1]]
+                self._starts_padded.update((firsts == self._settings.pad_token).tolist())
 
     @property
     def tokenizer(self) -> str | None:
@@ -81,6 +87,12 @@ class Findings:
             yield f"{masked_rows:,} masked rows are dropped"
         elif self._settings.pad_token is not None:
             yield f"{option('pad_token=')} has no effect: no sequence is padded with that id"
+        if self._unapplied:
+            yield (
+                f"{listing(self._unapplied)} is stored, not applied, so any padding that it marks "
+                "is imported; leave those rows out with a filter, or save it as 'attention_mask', "
+                "with 0 for padding"
+            )
         if self._padding:
             left = any(starts for _, starts in self._padding)
             ids = ", ".join(map(str, sorted({token for token, _ in self._padding})[:5]))
@@ -89,7 +101,12 @@ class Findings:
                 f"{'start' if left else 'end'}, so they are imported; if they are padding, give "
                 f"its id with {option('pad_token=')}" + f" and {option('pad_left=True')}" * left
             )
-        elif self._source.pads and not self._masked:
+        elif len(self._starts_padded) > 1:  # A BOS of that id would start every sequence.
+            yield (
+                f"some sequences start with token {self._settings.pad_token}, which is imported "
+                f"there; if it is padding, pass {option('pad_left=True')}"
+            )
+        elif self._source.pads and self._unmasked:
             yield (
                 "the files have no mask, so any padding is imported; to drop it, give its token "
                 f"id with {option('pad_token=')}"

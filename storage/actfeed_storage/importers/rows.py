@@ -3,11 +3,12 @@
 import hashlib
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.errors import ActfeedWarning, InvalidArgumentError
 from actfeed_storage.dtypes import DTYPES, Array, Ids, is_float
 from actfeed_storage.importers.files import reading
 from actfeed_storage.importers.names import array_names
@@ -110,7 +111,7 @@ class SourceRows:
             self.names[name]: values[at].astype(DTYPES[values.dtype.name], copy=False)
             for name, values in contents.arrays.items()
         }
-        derived = {norm: _norms(rows[name]) for norm, name in self._norms.items()}
+        derived = {n: _norms(name, rows[name]) for n, name in self._norms.items() if n not in rows}
         if contents.has_sequences:
             derived |= {"doc": docs, "position": positions.astype(np.int32)}
         # A column of the source's own wins over a derived one of the same name.
@@ -143,12 +144,20 @@ def _kept_in_spans(contents: Contents) -> Ids:
     return kept
 
 
-def _norms(rows: Array) -> Array:
+def _norms(name: str, rows: Array) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):
         wide = rows.reshape(len(rows), -1).astype(np.float32, copy=False)
         norms: Array = np.sqrt(np.einsum("ij,ij->i", wide, wide))
         huge = np.isinf(norms)  # Squares overflow long before values do.
-        norms[huge] = np.linalg.norm(wide[huge].astype(np.float64), axis=1)
+        exact = rows.reshape(wide.shape)[huge].astype(np.float64)
+        norms[huge] = np.linalg.norm(exact, axis=1)
+    if (np.isinf(norms[huge]) & np.isfinite(exact).all(axis=1)).any():
+        warnings.warn(
+            f"a row of {name!r} is finite, but its norm overflows the float32 norm column, "
+            "and becomes infinity",
+            ActfeedWarning,
+            stacklevel=1,
+        )
     return norms
 
 

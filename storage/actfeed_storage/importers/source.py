@@ -11,6 +11,7 @@ import numpy as np
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
 from actfeed_storage.dtypes import DTYPES, Array
+from actfeed_storage.importers import masks as known_masks
 from actfeed_storage.importers.axes import begins, fits, in_doubt, lead_axes
 from actfeed_storage.importers.files import Entries, by_name
 from actfeed_storage.importers.padding import unpadded
@@ -118,6 +119,7 @@ def contents_of(part: Part, settings: Settings) -> Contents:
                 f"{where}: {name!r} has negative values, as an additive mask does, or NaN; "
                 "save 1 for a token and 0 for padding"
             )
+    masks = masks or _take_other_mask(tensors, lead)
     if settings.pad_token is not None:
         if masks or not token or len(lead) < 2:
             fault = "has a mask of its own" if masks else "has no sequences of token ids"
@@ -140,10 +142,21 @@ def contents_of(part: Part, settings: Settings) -> Contents:
     return Contents(lead, by_name(named, where), masks, left_out, doubtful, others, bool(split))
 
 
+def _take_other_mask(tensors: dict[str, Array], lead: tuple[int, ...]) -> dict[str, Array]:
+    """Removes a mask of another name from `tensors`, if it is certain what it marks."""
+    name = known_masks.mask_name(tensors)
+    if name and tensors[name].shape == lead:
+        kept = known_masks.kept(name, tensors[name])
+        if kept is not None:
+            del tensors[name]
+            return {PADDING_MASK: kept}
+    return {}
+
+
 def _chosen(tensors: Mapping[str, Array], names: Sequence[str], where: Path) -> dict[str, Array]:
     if missing := set(names) - tensors.keys():
         raise InvalidArgumentError(
             f"{where} has no tensor {listing(missing)}; give {option('arrays=')} one of "
             f"{listing(tensors)}"
         )
-    return {n: v for n, v in tensors.items() if n in (*names, *TOKEN_NAMES, *MASK_NAMES)}
+    return {n: v for n, v in tensors.items() if n in (*names, *TOKEN_NAMES, *known_masks.NAMES)}

@@ -1,11 +1,13 @@
 """What an import and a conversion have in common: where they write, and how they report."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from actfeed_storage.store import listing
 from actfeed_storage.write.bulk import ALONE, Job, Team, write_job
 from actfeed_storage.write.rows import WriteOptions
 
@@ -35,7 +37,11 @@ class Task:
                 self.note(f"{theirs!r} is stored as {ours!r}")
 
     def write(self, job: Job, provenance: Mapping[str, Any]) -> None:
-        options = replace(self.options, provenance={**provenance, **self.options.provenance})
+        # Other tools put NaN and Infinity in attributes, but JSON has no such numbers.
+        spelled = json.loads(json.dumps(dict(provenance)), parse_constant=str)
+        if changed := [k for k, v in provenance.items() if json.dumps(v) != json.dumps(spelled[k])]:
+            self.note(f"NaN and infinity become text in the provenance's {listing(changed)}")
+        options = replace(self.options, provenance={**spelled, **self.options.provenance})
         with self.stage("Writing") as progress:
             write_job(
                 self.root, job, options, overwrite=self.overwrite, team=self.team, progress=progress

@@ -1,4 +1,4 @@
-"""The names under which records and samples mark their padding."""
+"""The names under which records, samples and tensor files mark their padding."""
 
 from collections.abc import Iterable
 
@@ -10,11 +10,12 @@ _MARKS_TOKENS = ("attention_mask", "attention_masks")
 _MARKS_PADDING = ("key_padding_mask", "src_key_padding_mask")
 # Libraries disagree on which value means padding in these, and some use them for the loss.
 _UNCLEAR = ("attn_mask", "padding_mask", "pad_mask", "input_mask", "pixel_mask", "mask", "masks")
+NAMES = (*_MARKS_TOKENS, *_MARKS_PADDING, *_UNCLEAR)
 
 
 def mask_name(names: Iterable[str]) -> str | None:
     present = list(names)
-    return next((n for n in (*_MARKS_TOKENS, *_MARKS_PADDING, *_UNCLEAR) if n in present), None)
+    return next((n for n in NAMES if n in present), None)
 
 
 def kept(name: str, mask: Array) -> Array | None:
