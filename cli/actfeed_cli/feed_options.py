@@ -39,13 +39,8 @@ def shuffle_of(
     mode: Mode, rows: int | None, block_rows: int | None, lanes: int | None
 ) -> "Shuffle":
     """What `shuffle=` would be. Any of a window's fields asks for a window."""
-    from actfeed_storage.order.shuffle import (
-        MAX_COUNT,
-        MAX_LANES,
-        Window,
-        shuffle_from_fields,
-        whole_number,
-    )
+    from actfeed_storage.base.arguments import MAX_COUNT, whole_number
+    from actfeed_storage.order.shuffle import MAX_LANES, Window, shuffle_from_fields
 
     if (rows, block_rows, lanes) == (None, None, None):
         return shuffle_from_fields(mode.value, 0, 0, 0)

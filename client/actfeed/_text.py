@@ -17,6 +17,7 @@ from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_storage.convert.rows import SOURCE_ROW
 from actfeed_storage.dtypes import Array, Ids
 from actfeed_storage.opening import open_store
+from actfeed_storage.read.take import take_rows
 from actfeed_storage.selection import checked_ids
 
 if TYPE_CHECKING:
@@ -224,10 +225,7 @@ def _stored(location: str | os.PathLike[str]) -> _Tokens:
     readers = [store.reader(name) for name in names]
 
     def gather(windows: Ids) -> list[Array]:
-        return [
-            np.stack([reader.read_rows(int(w[0]), int(w[-1]) + 1)[w - w[0]] for w in windows])
-            for reader in readers
-        ]
+        return [take_rows(reader, windows) for reader in readers]
 
     return _Tokens(store.rows, store.provenance, names, gather)
 

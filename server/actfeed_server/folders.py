@@ -4,11 +4,9 @@ import os
 from pathlib import Path
 
 from actfeed_proto.errors import AccessDeniedError, StorageUnavailableError
-from actfeed_storage.files import MAX_METADATA_BYTES
 from actfeed_storage.local_files import Descriptor, LocalFiles, file_mode
-from actfeed_storage.manifest import METADATA, parse_manifest
-from actfeed_storage.native import NativeStore
-from actfeed_storage.opening import ReadOptions
+from actfeed_storage.manifest import METADATA
+from actfeed_storage.opening import ReadOptions, store_in
 from actfeed_storage.retries import read_error
 from actfeed_storage.store import Store
 
@@ -41,12 +39,7 @@ def find_store(folder: Path, name: str) -> Path | None:
 def open_confined(root: Path, options: ReadOptions) -> Store:
     """As `open_store`, but no read follows a link out of the store, whose real path is `root`."""
     files = _ConfinedFiles(root, direct=options.direct_io, retry_seconds=options.retry_seconds)
-    document = files.read(METADATA, MAX_METADATA_BYTES)
-    if manifest := parse_manifest(document, files.name(METADATA)):
-        return NativeStore(files, manifest)
-    from actfeed_storage.anyzarr.foreign import open_foreign  # It loads zarr-python.
-
-    return open_foreign(files, document, fill=options.missing_chunks == "fill")
+    return store_in(files, options)
 
 
 class _ConfinedFiles(LocalFiles):

@@ -1,11 +1,12 @@
 """Points out chunk layouts that make shuffled reading slow."""
 
 import shlex
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from actfeed_proto.spelling import option
+from actfeed_storage.format.arrays import BLOCK_BYTES, ArrayInfo
 from actfeed_storage.sizes import format_size
-from actfeed_storage.store import BLOCK_BYTES, ArrayInfo, Store
 
 _LARGE_CHUNK = 8 << 20
 _SMALL_PIECE = 8 << 10
@@ -22,34 +23,31 @@ class Chunking(NamedTuple):
     """The decoded size of each of the stored chunks that it draws on."""
 
 
-def idle_fill(store: Store) -> str:
+def idle_fill(location: str) -> str:
     """The note for a command that was told to fill the absent chunks of a store of actfeed's."""
     return (
-        f"{option('missing_chunks=')} has no effect on {store.files.location}: actfeed writes "
+        f"{option('missing_chunks=')} has no effect on {location}: actfeed writes "
         "every chunk, so an absent one is always an error"
     )
 
 
-def layout_advice(store: Store, info: ArrayInfo, chunking: Chunking, *, alone: bool) -> str | None:
-    """With `alone`, for one layer, the command leaves the other activations behind."""
-    problem = _problem(store, info, chunking)
-    if problem is None:
-        return None
-    source = store.files.location
+def rewrite_command(source: str, layer: str | None, arrays: Mapping[str, ArrayInfo]) -> str:
+    """For one `layer`, the command leaves the other activations behind."""
     # A store in a bucket is converted into the working directory.
     target = source.rpartition("/")[2] if "://" in source else source
     command = ["actfeed", "convert", source, target.removesuffix(".zarr") + "-rechunked.zarr"]
-    if alone:
-        columns = [name for name, array in store.arrays.items() if not array.is_activation]
-        command += [f"--array={name}" for name in dict.fromkeys([info.name, *columns])]
-    return f"array {info.name!r} {problem}; rewrite it with: {shlex.join(command)}"
+    if layer:
+        columns = [name for name, array in arrays.items() if not array.is_activation]
+        command += [f"--array={name}" for name in dict.fromkeys([layer, *columns])]
+    return shlex.join(command)
 
 
-def _problem(store: Store, info: ArrayInfo, chunking: Chunking) -> str | None:
-    size = store.rows * info.row_bytes
-    touched = -(-store.rows // info.chunk_rows) * chunking.touched_bytes
+def layout_problem(info: ArrayInfo, chunking: Chunking, count: int, block_rows: int) -> str | None:
+    """Why shuffled reads of `count` such rows are slow, worded to follow the array's name."""
+    size = count * info.row_bytes
+    touched = -(-count // info.chunk_rows) * chunking.touched_bytes
     rows = f"{info.chunk_rows:,} rows ({format_size(info.chunk_bytes)})"
-    shared = info.chunk_rows >= 2 * store.block_rows and info.chunk_bytes > 2 * BLOCK_BYTES
+    shared = info.chunk_rows >= 2 * block_rows and info.chunk_bytes > 2 * BLOCK_BYTES
     if shared and size > _LARGE_ARRAY:
         return f"is decoded {rows} at a time, again for every block"
     if not info.is_activation:

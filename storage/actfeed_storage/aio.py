@@ -71,7 +71,8 @@ class _Queues:
                 return self._idle.pop()
             if not self._unmade:
                 return None
-            self._unmade -= 1  # Also when the kernel refuses, so that it is not asked for ever.
+            # A refusal counts too, or a kernel without queues would be asked before every read.
+            self._unmade -= 1
         number = ctypes.c_ulong()
         return None if _call(_SETUP, DEPTH, ctypes.addressof(number)) else Queue(number.value)
 

@@ -39,7 +39,7 @@ class AwsKeys:
                 # boto3 reads only AWS_DEFAULT_REGION by itself, and needs a region for a role.
                 session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
                 self._provider, self._stamps = Boto3CredentialProvider(session), stamps
-            # Called here, not by obstore, which would keep its keys for 30 minutes, past their end.
+            # Left to call boto3 itself, obstore would keep keys for 30 minutes, even expired ones.
             keys = self._provider()
         except (BotoCoreError, ClientError, OSError, EOFError, ValueError, RuntimeError) as failure:
             raise _typed(failure) from None

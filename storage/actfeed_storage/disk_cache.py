@@ -74,7 +74,7 @@ class _Pages:
             start, entries = self._set(key)
             keys = [held for held, _ in entries]
             free = [way for way, held in enumerate(keys) if held == _EMPTY]
-            # An epoch reads each page once, so the oldest page is no better to evict than any.
+            # An epoch reads each page once, so evicting the oldest would never leave a hit.
             way = keys.index(key) if key in keys else self._random.choice(free or range(_WAYS))
             os.pwrite(self._file.number, page.data, start + _HEADER_BYTES + way * _PAGE_BYTES)
             entry = _ENTRY.pack(key, _checksum(key, page))

@@ -12,6 +12,7 @@ from actfeed_proto.spelling import option
 Array = NDArray[Any]
 Ids = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
+Words = NDArray[np.uint64]
 
 # For each float type, the smallest bit pattern (sign aside) that is an infinity or a NaN.
 _FIRST_NONFINITE = {

@@ -21,7 +21,8 @@ MAX_METADATA_BYTES = 64 << 20
 _MOST_KEPT = 4096
 _ATTEMPTS = 4
 
-# A shuffle favours no file, so the one opened first goes first. A hit then needs no lock.
+# A shuffle reads all files equally often, so nothing is gained by tracking which was used last.
+# The oldest is closed first, and so finding a file changes nothing and needs no lock.
 _open_local: OrderedDict[Hashable, "File"] = OrderedDict()
 _open_remote: OrderedDict[Hashable, "File"] = OrderedDict()
 _open_files_lock = threading.Lock()
@@ -134,7 +135,8 @@ class Files(ABC):
             file, most = self.open_anew(key), self._most_kept()
             with _open_files_lock:
                 self._kept[entry] = file
-                # Held until the lock is free, because the last reference closes a file.
+                # Dropping the last reference closes a file, which can be slow and so must
+                # happen outside the lock.
                 dropped = [self._kept.popitem(last=False) for _ in range(len(self._kept) - most)]
             dropped.clear()
         return file

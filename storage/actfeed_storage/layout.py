@@ -15,8 +15,8 @@ import google_crc32c
 
 from actfeed_storage.dtypes import bits_name
 from actfeed_storage.files import SECTOR
+from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.manifest import ATTRIBUTE, ITEM_ENDS, Manifest
-from actfeed_storage.store import ArrayInfo
 
 TRAILER = struct.Struct("<I4sIIQ")
 """After a chunk's bytes: their crc32c, then the tag: magic, salt, rows written, chunk number."""

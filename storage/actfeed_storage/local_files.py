@@ -19,7 +19,8 @@ from actfeed_storage.retries import read_error, retrying
 T = TypeVar("T")
 
 _PROBE_EVERY = 64
-# The kernel has already waited for a network file system, and a bad sector never mends.
+# Longer would not help: the kernel has already waited for a network file system before it reports
+# a fault, and a bad sector never mends.
 _MOST_RETRY_SECONDS = 10.0
 
 
@@ -141,8 +142,8 @@ class _Opened:
         if not self._policy.use_direct(self._buffered.number, offset):
             return None
         try:
-            if not self._direct:  # Threads may race here. The first is used, and so stays open.
-                # By now its path may name another file, or a link out of the store.
+            if not self._direct:  # If threads race here, all use the first one's descriptor.
+                # Not opened by its path, which may by now name another file or a link.
                 same_file = f"/proc/self/fd/{self._buffered.number}"
                 self._direct.append(Descriptor(same_file, os.O_DIRECT))
                 del self._direct[1:]
@@ -159,7 +160,7 @@ class _Opened:
             except OSError as error:
                 if error.errno != errno.EINVAL:
                     raise
-                # Addresses are slow to get, so they are looked at only after a refusal.
+                # Asking NumPy for a buffer's address is slow, so alignment is not checked earlier.
                 if all(buffer.ctypes.data % SECTOR == 0 for buffer in buffers):
                     self._policy.enabled = False  # The disk has larger sectors.
         return _read_fully(self._buffered.number, offset, buffers)
@@ -218,7 +219,8 @@ class _LocalFile(File):
                 raise read_error(self._path, error) from error
 
         try:
-            # Wait for a file only once, or a search for its bad sectors would wait for each.
+            # Once waiting has failed, later reads of the file fail at once. Otherwise `verify`
+            # would wait again for each of its bad sectors.
             result = retrying(attempt, 0 if self._gave_up else self._retry_seconds)
         except StorageUnavailableError:
             self._gave_up = True

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from actfeed_proto.errors import CorruptDataError, InvalidArgumentError
 from actfeed_storage.dtypes import DTYPES
-from actfeed_storage.store import ROW_ID, ArrayInfo
+from actfeed_storage.format.arrays import ROW_ID, ArrayInfo
 
 FORMAT_VERSION = 1
 ATTRIBUTE = "actfeed"

@@ -1,108 +1,101 @@
 """A store that actfeed wrote."""
 
-import copy
+import dataclasses
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable
 
-import numpy as np
-
-from actfeed_storage.advice import Chunking, layout_advice
-from actfeed_storage.dtypes import Ids
+from actfeed_storage.advice import Chunking
+from actfeed_storage.dtypes import Array, Bytes, Ids
 from actfeed_storage.files import Files
+from actfeed_storage.format.arrays import ArrayInfo, check_chunk_bytes
 from actfeed_storage.layout import Layout
 from actfeed_storage.manifest import ITEM_ENDS, Manifest
-from actfeed_storage.store import ArrayInfo, ChunkReader, Store, check_chunk_bytes
+from actfeed_storage.read.chunks import ChunkReader, ConvertingReader
+from actfeed_storage.read.scan import SERIAL, Scan, ScanOptions
+from actfeed_storage.store import Store
 from actfeed_storage.tagged_reader import TaggedReader
-from actfeed_storage.views import Source, View, ViewedStore, ViewReader, resolve_views
+from actfeed_storage.views import View
 
 
 class NativeStore(Store):
+    """Its rows, items, identity and shuffle are the manifest's, unless a `[*]` view folds it."""
+
     def __init__(self, files: Files, manifest: Manifest) -> None:
         self.files = files
-        self.manifest = manifest
+        self.manifest = self._written = manifest
         self.rows, self.items, _ = manifest.head
         self.arrays = manifest.arrays
         self.block_rows = manifest.block_rows
         self.window_rows = manifest.window_rows
         self.provenance = manifest.provenance
         self.finished = manifest.finished
-        self._layers: Mapping[str, View] = {}
-
-    def for_arrays(self, names: Sequence[str]) -> Store:
-        if all(name in self.arrays for name in names):
-            return self
-        source = _NativeSource(self)
-        views = resolve_views(source, names)
-        if any(view.fan > 1 for view in views):
-            return ViewedStore(source, views)
-        # Layers have the store's own rows, so its items, subsets and shuffle still apply.
-        store = copy.copy(self)
-        layers = {name: view for name, view in zip(names, views, strict=True) if view.picks}
-        store._layers = {**self._layers, **layers}
-        store.arrays = {**self.arrays, **{n: source.describe(n, v) for n, v in layers.items()}}
-        return store
-
-    def layout_advice(self, name: str) -> str | None:
-        info = self.array(name)
-        view = self._layers.get(name) or View(name, (self.rows, *info.row_shape))
-        return layout_advice(self, info, _NativeSource(self).chunking(view), alone=view.is_layer)
+        self._shapes = {name: (self.rows, *info.row_shape) for name, info in self.arrays.items()}
+        self._views = {name: View(name, shape) for name, shape in self._shapes.items()}
 
     def identity(self, rows: int) -> str:
-        return f"{self.manifest.id}-{self.manifest.commit_at(rows).hash}"
+        return self._commit_identity(rows) if self.manifest else super().identity(rows)
+
+    def array_identity(self, name: str, rows: int) -> str:
+        return self.identity(rows) if self.manifest else super().array_identity(name, rows)
 
     def cache_key(self, name: str) -> Hashable:
-        return self.files.location, self.manifest.id, self.array(name)
+        if self.manifest:  # An append leaves the full chunks as they were.
+            return self.files.location, self.manifest.id, self.array(name)
+        return super().cache_key(name)
 
     def items_at(self, rows: int) -> int:
-        return self.manifest.commit_at(rows).items
+        return self.manifest.commit_at(rows).items if self.manifest else super().items_at(rows)
 
-    def item_ends(self, items: int) -> Ids:
-        ends = np.empty(items, np.int64)
-        for start, values in self.open_reader(ITEM_ENDS).scan(items):
-            ends[start : start + len(values)] = values
+    def item_ends(self, items: int, options: ScanOptions = SERIAL) -> Ids:
+        if not self.manifest:
+            return super().item_ends(items)
+        with Scan.of_first(self.open_reader(ITEM_ENDS), items, options) as scan:
+            ends = scan.take(range(items))
+        options.confirm()
         return ends
 
     def open_reader(self, info: ArrayInfo) -> ChunkReader:
-        if view := self._layers.get(info.name):
-            return ViewReader(self.reader(view.array), view, info)
+        """For a whole array, as it is stored. That may be `ITEM_ENDS`."""
         check_chunk_bytes(info.name, info.chunk_bytes)
-        layout = Layout.of(self.manifest, info)
-        rows = self.items if info == ITEM_ENDS else self.rows
+        layout, head = Layout.of(self._written, info), self._written.head
+        rows = head.items if info == ITEM_ENDS else head.rows
         by_index = functools.cache(functools.partial(_indexed_reader, self.files, layout, rows))
         return (
             by_index() if layout.compression else TaggedReader(self.files, layout, rows, by_index)
         )
 
+    def _commit_identity(self, rows: int) -> str:
+        return f"{self._written.id}-{self._written.commit_at(rows).hash}"
 
-class _NativeSource(Source):
-    def __init__(self, store: NativeStore) -> None:
-        self._store = store
-        self.files = store.files
-        self.provenance = store.provenance
-        self.finished = store.finished
-        arrays = store.manifest.arrays
-        self.shapes = {name: (store.rows, *info.row_shape) for name, info in arrays.items()}
+    def _stored(self, name: str, view: View) -> ArrayInfo:
+        whole = self._written.arrays[view.array]
+        return dataclasses.replace(
+            whole, name=name, row_shape=view.row_shape, chunk_rows=whole.chunk_rows * view.fan
+        )
 
-    def describe(self, name: str, view: View) -> ArrayInfo:
-        whole = self._store.array(view.array)
-        chunk_rows = whole.chunk_rows * view.fan
-        return ArrayInfo(name, whole.dtype, view.row_shape, chunk_rows, whole.digest)
+    def _open(self, view: View, info: ArrayInfo) -> ChunkReader:
+        whole = self.open_reader(self._written.arrays[view.array])
+        region = (slice(None), *(slice(None) if pick is None else pick for pick in view.picks))
 
-    def open(self, view: View, info: ArrayInfo) -> ChunkReader:
-        return ViewReader(self._store.reader(view.array), view, info)
+        def pick_layer(rows: Array, chunk: Bytes) -> None:
+            chunk.view(rows.dtype).reshape(rows[region].shape)[...] = rows[region]
 
-    def identity(self, view: View, rows: int) -> str:
-        return f"{self._store.identity(-(-rows // view.fan))}-{view.fan}"
+        if info == whole.info:
+            return whole
+        return ConvertingReader(whole, info, pick_layer if view.is_layer else None)
 
-    def version(self, view: View) -> Hashable:
-        return self._store.cache_key(view.array), self._store.identity(self._store.rows)
+    def _identity(self, view: View, rows: int) -> str:
+        return f"{self._commit_identity(-(-rows // view.fan))}-{view.fan}"
 
-    def chunking(self, view: View) -> Chunking:
-        return Chunking(self._store.array(view.array).chunk_bytes)
+    def _version(self, view: View) -> Hashable:
+        return self._written.arrays[view.array], self._commit_identity(self._written.head.rows)
+
+    def _chunking(self, view: View) -> Chunking:
+        return Chunking(self._written.arrays[view.array].chunk_bytes)
 
 
 def _indexed_reader(files: Files, layout: Layout, rows: int) -> ChunkReader:
     # Imported here so that serving uncompressed stores never loads the codecs.
-    from actfeed_storage.anyzarr import open_native_array
+    from actfeed_storage.anyzarr.native_array import open_native_array
 
     return open_native_array(files, layout, rows)

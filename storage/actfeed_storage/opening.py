@@ -50,14 +50,17 @@ def is_url(location: str | os.PathLike[str]) -> bool:
 def open_store(location: str | os.PathLike[str], options: ReadOptions | None = None) -> Store:
     """The store at `location` as of its last commit. Reads only metadata."""
     options = options or ReadOptions()
-    files = _open_files(os.fspath(location), options)
+    return store_in(_open_files(os.fspath(location), options), options)
+
+
+def store_in(files: Files, options: ReadOptions) -> Store:
     document = files.read(METADATA, MAX_METADATA_BYTES)
     if manifest := parse_manifest(document, files.name(METADATA)):
         return NativeStore(files, manifest)
     # Imported here so that serving actfeed's own stores never loads zarr-python.
-    from actfeed_storage.anyzarr.foreign import open_foreign
+    from actfeed_storage.anyzarr.foreign import ForeignStore
 
-    return open_foreign(files, document, fill=options.missing_chunks == "fill")
+    return ForeignStore(files, document, fill=options.missing_chunks == "fill")
 
 
 def _open_files(location: str, options: ReadOptions) -> Files:

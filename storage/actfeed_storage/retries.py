@@ -30,7 +30,7 @@ _PASSING = frozenset(
         errno.ENETRESET,
         errno.ENETUNREACH,
         getattr(errno, "EREMOTEIO", errno.EIO),
-        # Shortages.
+        # The process or the host is short of something that others will release.
         errno.EAGAIN,
         errno.EBUSY,
         errno.EMFILE,

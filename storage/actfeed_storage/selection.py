@@ -11,9 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.dtypes import Array, Bytes, Ids
-
-Words = NDArray[np.uint64]
+from actfeed_storage.dtypes import Array, Bytes, Ids, Words
 
 _PIECE = 1 << 18
 _EACH_BYTE = np.uint64(0x0101_0101_0101_0101)

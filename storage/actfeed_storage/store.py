@@ -1,175 +1,181 @@
 """What every store offers its readers, whoever wrote it and wherever it lies."""
 
-import math
+import copy
+import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Protocol, Self
 
 import numpy as np
 
-from actfeed_proto.errors import CorruptDataError, InvalidArgumentError, LimitError, NotFoundError
+from actfeed_proto.errors import Error, InvalidArgumentError
 from actfeed_proto.spelling import option
-from actfeed_storage.dtypes import DTYPES, Array, Bytes, Ids, is_float
+from actfeed_storage.advice import Chunking, layout_problem, rewrite_command
+from actfeed_storage.base.arguments import listing as listing
+from actfeed_storage.dtypes import Ids
 from actfeed_storage.files import Files
-from actfeed_storage.sizes import format_size
+from actfeed_storage.format.arrays import ROW_ID as ROW_ID
+from actfeed_storage.format.arrays import ArrayInfo as ArrayInfo
+from actfeed_storage.format.arrays import check_chunk_bytes as check_chunk_bytes
+from actfeed_storage.format.arrays import default_shuffle as default_shuffle
+from actfeed_storage.format.arrays import widest as widest
+from actfeed_storage.manifest import Manifest
+from actfeed_storage.read.chunks import ChunkReader as ChunkReader
+from actfeed_storage.read.scan import SERIAL, ScanOptions
+from actfeed_storage.views import (
+    Shapes,
+    View,
+    parse_view,
+    same_sequences,
+    views_with_rows,
+    with_same_rows,
+)
 
-ROW_ID = "row_id"
-MAX_CHUNK_BYTES = 1 << 30
-"""The most that one chunk may decode to."""
-BLOCK_BYTES = 128 << 10
-RESTORE = "restore the file from a copy (`actfeed verify` lists every bad chunk)"
-
-_WINDOW_BYTES = 1 << 30
-_MIN_WINDOW_ROWS = 65_536
-_SCAN_BYTES = 8 << 20
-
-
-@dataclass(frozen=True)
-class ArrayInfo:
-    """One array of a store. `digest` tells apart the contents of a column added later."""
-
-    name: str
-    dtype: str
-    row_shape: tuple[int, ...]
-    chunk_rows: int
-    digest: str = ""
-
-    @property
-    def row_bytes(self) -> int:
-        return math.prod(self.row_shape) * DTYPES[self.dtype].itemsize
-
-    @property
-    def chunk_bytes(self) -> int:
-        return self.chunk_rows * self.row_bytes
-
-    @property
-    def is_activation(self) -> bool:
-        return bool(self.row_shape) and is_float(self.dtype)
-
-    def from_bytes(self, data: Bytes) -> Array:
-        """Rows of this array, given as contiguous bytes, in their own type and shape."""
-        return data.reshape(-1).view(DTYPES[self.dtype]).reshape(-1, *self.row_shape)
+_MIN_WINDOW_BLOCKS = 64
 
 
-def widest(arrays: Iterable[ArrayInfo]) -> ArrayInfo:
-    """The array that a store's layout and shuffle suit: activations, if there are any."""
-    return max(arrays, key=lambda array: (array.is_activation, array.row_bytes))
+class Encoding(Protocol):
+    """How an array that is stored as one type is served as another. Identities cover its `repr`."""
 
+    def describe(self, stored: ArrayInfo) -> ArrayInfo: ...
 
-def default_shuffle(arrays: Iterable[ArrayInfo]) -> tuple[int, int]:
-    """The default `(block_rows, window_rows)` for a store of these arrays."""
-    row_bytes = widest(arrays).row_bytes
-    return rows_in_block(row_bytes), max(_MIN_WINDOW_ROWS, _WINDOW_BYTES // row_bytes)
-
-
-def rows_in_block(row_bytes: int) -> int:
-    """The largest power of two of such rows that fits `BLOCK_BYTES`, and at least one."""
-    return 1 << (max(1, BLOCK_BYTES // row_bytes).bit_length() - 1)
-
-
-def check_chunk_bytes(name: str, size: int) -> None:
-    if size > MAX_CHUNK_BYTES:
-        raise LimitError(
-            f"a chunk of {name!r} decodes to {format_size(size)}, over the limit of "
-            f"{format_size(MAX_CHUNK_BYTES)} on decoded chunk size; write the array with "
-            "fewer rows in a chunk"
-        )
-
-
-class BadChunkError(CorruptDataError):
-    """A damaged or absent chunk. `file` and `fault` are its message's parts, for listings."""
-
-    file = ""
-    fault = ""
-
-    @classmethod
-    def of(cls, file: str, rows: range, fault: str, remedy: str = RESTORE) -> "BadChunkError":
-        error = cls(
-            f"{file}: the chunk of rows {rows.start:,} to {rows.stop - 1:,} {fault}; {remedy}"
-        )
-        error.file, error.fault = file, fault
-        return error
-
-
-class ChunkReader(ABC):
-    """Reads one array. Here a chunk is `info.chunk_rows` whole rows. Safe to share by threads."""
-
-    info: ArrayInfo
-    rows: int
-    scratch_bytes: int = 0
-    """The most memory that one call of `read` takes besides its buffers."""
-
-    @property
-    def read_bytes(self) -> int:
-        """What reading one chunk takes from storage, if that is uncompressed."""
-        return self.info.chunk_bytes
-
-    @abstractmethod
-    def read(self, chunks: Sequence[int], buffers: Sequence[Bytes]) -> int:
-        """Fill flat buffers of `info.chunk_bytes` with checked, decoded chunks, given ascending.
-
-        Rows past `rows` are left undefined. Returns the bytes read from storage.
-        """
-
-    def rows_of(self, chunk: int) -> range:
-        size = self.info.chunk_rows
-        return range(chunk * size, min(self.rows, (chunk + 1) * size))
-
-    def read_rows(self, start: int, stop: int) -> Array:
-        """Rows `start` to `stop`, in the array's own type and shape."""
-        size = self.info.chunk_rows
-        chunks = range(start // size, -(-stop // size))
-        data = np.empty((len(chunks), self.info.chunk_bytes), np.uint8)
-        self.read(chunks, list(data))
-        return self.info.from_bytes(data)[start % size :][: stop - start]
-
-    def scan(self, stop: int | None = None) -> Iterator[tuple[int, Array]]:
-        """The rows before `stop` as `(first row, rows)`, a few megabytes at a time."""
-        stop = self.rows if stop is None else stop
-        step = max(1, _SCAN_BYTES // self.info.chunk_bytes) * self.info.chunk_rows
-        for start in range(0, stop, step):
-            yield start, self.read_rows(start, min(stop, start + step))
+    def reader(self, stored: ChunkReader) -> ChunkReader: ...
 
 
 class Store(ABC):
-    """A store as it stood when it was opened. Later commits need a new `open_store`."""
+    """Arrays and views with the same rows, as they stood when the store was opened.
+
+    Later commits need a new `open_store`. A subclass deals only in values as they are stored.
+    """
 
     files: Files
     rows: int
+    items: int
     arrays: Mapping[str, ArrayInfo]
+    """As they are served."""
     block_rows: int
     window_rows: int
     provenance: Mapping[str, Any]
-    items: int = 0
+    manifest: Manifest | None = None
+    """None for another program's store, and for a `[*]` view, whose rows are not the store's."""
     finished: bool = True
     """False while a writer has the store open, or after one died."""
     left_out: Mapping[str, str] = MappingProxyType({})
     """The arrays that are not in `arrays`, with the reason: another length, or unreadable."""
 
+    _shapes: Shapes
+    """Of every array that can be read, whatever its length."""
+    _views: Mapping[str, View]
+    """What each of `arrays` means."""
+    _unreadable: Mapping[str, Error] = MappingProxyType({})
+    _encodings: Mapping[str, Encoding] = MappingProxyType({})
+
     @abstractmethod
+    def _stored(self, name: str, view: View) -> ArrayInfo: ...
+
+    @abstractmethod
+    def _open(self, view: View, info: ArrayInfo) -> ChunkReader: ...
+
+    @abstractmethod
+    def _identity(self, view: View, rows: int) -> str: ...
+
+    @abstractmethod
+    def _version(self, view: View) -> Hashable:
+        """Changes when the array under the view is rewritten."""
+
+    @abstractmethod
+    def _chunking(self, view: View) -> Chunking: ...
+
+    @property
+    def has_commits(self) -> bool:
+        """If so, `identity` covers every row and not a sample, and there can be stored subsets."""
+        return self.manifest is not None
+
+    def commit_rows(self, most: int) -> list[int]:
+        """How many rows the store held at each of its last `most` commits."""
+        return [commit.rows for commit in self.manifest.commits[-most:]] if self.manifest else []
+
+    def for_arrays(self, names: Sequence[str]) -> Self:
+        """The store as a feed of these arrays or views sees it."""
+        if not names or (self.manifest and all(name in self.arrays for name in names)):
+            return self
+        views = with_same_rows([parse_view(n, self._shapes, self._unreadable) for n in names])
+        store = copy.copy(self)
+        # Layers have the store's own rows, so its items, subsets and shuffle still apply to them.
+        if not self.manifest or any(view.fan > 1 for view in views):
+            store._adopt_rows(views)
+        store._add(dict(zip(names, views, strict=True)))
+        return store
+
+    def array(self, name: str) -> ArrayInfo:
+        info = self._served(name, self._view(name))
+        check_chunk_bytes(name, info.chunk_bytes)
+        return info
+
+    def reader(self, name: str) -> ChunkReader:
+        view = self._view(self.array(name).name)
+        stored, encoding = self._open(view, self._stored(name, view)), self._encoding(view)
+        return encoding.reader(stored) if encoding else stored
+
+    def default_array(self) -> str:
+        """The array meant when a feed names none."""
+        arrays = [self._stored(name, View(name, shape)) for name, shape in self._shapes.items()]
+        candidates = (
+            [array.name for array in arrays if array.is_activation]
+            or [array.name for array in arrays if array.row_shape]
+            or list(self._shapes)
+        )
+        if len(candidates) > 1:
+            raise InvalidArgumentError(
+                f"the store has several arrays to choose from: {listing(candidates)}; "
+                f"name one or more with {option('arrays=')}"
+            )
+        if not candidates:
+            raise InvalidArgumentError(
+                "the store has no rows yet; wait for its writer's first commit"
+            )
+        return candidates[0]
+
     def identity(self, rows: int) -> str:
         """Names the first `rows` rows: equal in a copy, and unchanged by later appends."""
-
-    def is_pinned_by(self, identity: str, rows: int, names: Iterable[str]) -> bool:
-        """Whether a feed of these arrays that saved `identity` was given the same values."""
-        return identity == self.identity(rows)
+        return self._identity(self._widest, rows) + self._encoded(self._fitting)
 
     def array_identity(self, name: str, rows: int) -> str:
         """As `identity`, but sure to cover this array, which a sample of the widest does not."""
-        return self.identity(rows)
+        view = self._view(name)
+        return self._identity(view, rows) + self._encoded([view])
 
-    @abstractmethod
-    def open_reader(self, info: ArrayInfo) -> ChunkReader: ...
+    def is_pinned_by(self, identity: str, rows: int, names: Iterable[str]) -> bool:
+        """Whether a feed of these arrays that saved `identity` was given the same values."""
+        # An identity that names no encodings still holds for the arrays that have none.
+        return identity == self.identity(rows) or (
+            bool(self._encodings)
+            and not self._encoded(map(self._view, names))
+            and identity == self._identity(self._widest, rows)
+        )
 
-    @abstractmethod
     def cache_key(self, name: str) -> Hashable:
         """Equal for two stores when that array's full chunks are the same bytes in one place."""
+        view = self._view(name)
+        return self.files.location, view, self._version(view)
+
+    def items_at(self, rows: int) -> int:
+        """How many items had been committed when the store first held `rows` rows."""
+        return rows // self._widest.fan if self._widest.fan > 1 else 0
+
+    def item_ends(self, items: int, options: ScanOptions = SERIAL) -> Ids:
+        """The row after each of the first `items` items."""
+        return np.arange(1, items + 1, dtype=np.int64) * self._widest.fan
 
     def layout_advice(self, name: str) -> str | None:
         """Why shuffled reads of that array are slow, if they are, and the command that helps."""
-        return None
+        view = self._view(name)
+        info = self._stored(name, view)
+        if not (problem := layout_problem(info, self._chunking(view), self.rows, self.block_rows)):
+            return None
+        command = rewrite_command(self.files.location, name if view.is_layer else None, self.arrays)
+        return f"array {name!r} {problem}; rewrite it with: {command}"
 
     def caveat(self, name: str) -> str | None:
         """What that array's metadata says about its values that reading them does not apply."""
@@ -179,52 +185,58 @@ class Store(ABC):
         """The names of the attributes that another program gave that array."""
         return ()
 
-    def for_arrays(self, names: Sequence[str]) -> "Store":
-        """The store as a feed of these arrays sees it: every array in it has the same rows."""
-        return self
+    def _adopt_rows(self, asked: Sequence[View]) -> None:
+        """Become every array or view that has the rows of the `asked` views.
 
-    def items_at(self, rows: int) -> int:
-        """How many items had been committed when the store first held `rows` rows."""
-        return 0
+        The shuffle, the identity and the items come from the widest of those, so that they do not
+        depend on which were asked for.
+        """
+        self.manifest, self.rows = None, asked[0].rows
+        fitting = {v: self._stored(v.name, v) for v in views_with_rows(self._shapes, self.rows)}
+        self._fitting = list(fitting)
+        self._widest = max(fitting, key=lambda v: (fitting[v].is_activation, fitting[v].row_bytes))
+        self.block_rows, self.window_rows = _aligned_shuffle(fitting[self._widest])
+        self.items = self.items_at(self.rows)
+        self._views, self.arrays = {}, {}
+        whole = [view for view in fitting if not view.is_layer]
+        self._add({v.array: v for v in whole if any(same_sequences(v, other) for other in asked)})
+        self.left_out = {name: str(error) for name, error in self._unreadable.items()} | {
+            name: f"{name!r} has {shape[0]:,} rows, not {self.rows:,}"
+            for name, shape in self._shapes.items()
+            if name not in self.arrays
+        }
+        self._add({view.name: view for view in asked})
 
-    def item_ends(self, items: int) -> Ids:
-        """The row after each of the first `items` items."""
-        return np.empty(0, np.int64)
+    def _add(self, views: Mapping[str, View]) -> None:
+        self._views = {**self._views, **views}
+        self.arrays = {**self.arrays, **{n: self._served(n, view) for n, view in views.items()}}
 
-    def array(self, name: str) -> ArrayInfo:
-        if name not in self.arrays:
-            raise NotFoundError(
-                f"the store has no array {name!r}; it has {listing([*self.arrays, ROW_ID])}"
+    def _view(self, name: str) -> View:
+        view = self._views.get(name) or parse_view(name, self._shapes, self._unreadable)
+        if view.rows != self.rows:
+            raise InvalidArgumentError(
+                f"{name!r} has {view.rows:,} rows, not the {self.rows:,} of the arrays being "
+                f"read; those with the same rows are {listing(self.arrays)}"
             )
-        return self.arrays[name]
+        return view
 
-    def reader(self, name: str) -> ChunkReader:
-        return self.open_reader(self.array(name))
+    def _encoding(self, view: View) -> Encoding | None:
+        return self._encodings.get(view.array)
 
-    def default_array(self) -> str:
-        """The array meant when a feed names none."""
-        return self._only(self.arrays.values())
+    def _served(self, name: str, view: View) -> ArrayInfo:
+        stored, encoding = self._stored(name, view), self._encoding(view)
+        return encoding.describe(stored) if encoding else stored
 
-    @staticmethod
-    def _only(among: Iterable[ArrayInfo]) -> str:
-        arrays = list(among)
-        for candidates in (
-            [array.name for array in arrays if array.is_activation],
-            [array.name for array in arrays if array.row_shape],
-            [array.name for array in arrays],
-        ):
-            if len(candidates) == 1:
-                return candidates[0]
-            if candidates:
-                raise InvalidArgumentError(
-                    f"the store has several arrays to choose from: {listing(candidates)}; "
-                    f"name one or more with {option('arrays=')}"
-                )
-        raise InvalidArgumentError("the store has no rows yet; wait for its writer's first commit")
+    def _encoded(self, views: Iterable[View]) -> str:
+        """Names the encodings of these views. Empty if they have none."""
+        used = [(view.array, encoding) for view in views if (encoding := self._encoding(view))]
+        return f"-decoded-{hashlib.sha256(repr(used).encode()).hexdigest()[:16]}" if used else ""
 
 
-def listing(names: Iterable[str]) -> str:
-    """Names for an error message, quoted so that they stay text, and not too many."""
-    ordered = sorted(names)
-    more = f" and {len(ordered) - 50} more" if len(ordered) > 50 else ""
-    return ", ".join(map(repr, ordered[:50])) + more if ordered else "none"
+def _aligned_shuffle(info: ArrayInfo) -> tuple[int, int]:
+    """Blocks of whole chunks, unless a window would then hold too few of them to mix."""
+    block_rows, window_rows = default_shuffle([info])
+    if info.chunk_rows <= block_rows:
+        return block_rows - block_rows % info.chunk_rows, window_rows
+    blocks_in_chunk = -(-info.chunk_rows * _MIN_WINDOW_BLOCKS // window_rows)
+    return -(-info.chunk_rows // blocks_in_chunk), window_rows

@@ -24,13 +24,14 @@ from actfeed_proto.errors import (
     StorageError,
     StoreExistsError,
 )
+from actfeed_storage.base.arguments import listing
+from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.io.durable import PARTIAL, local_root, make_folder, replace_file, replace_json
 from actfeed_storage.layout import Layout
 from actfeed_storage.manifest import GROUP, METADATA, PRIVATE_GROUP
-from actfeed_storage.native import NativeStore
 from actfeed_storage.opening import open_store
 from actfeed_storage.selection import Selection, decode
-from actfeed_storage.store import ArrayInfo, Store, listing
+from actfeed_storage.store import Store
 
 _HOLDER = ArrayInfo(f"{PRIVATE_GROUP}/subsets", "uint8", (), chunk_rows=1)
 _FILES = f"{_HOLDER.name}/files"
@@ -146,7 +147,7 @@ def delete_subset(path: str | os.PathLike[str], name: str) -> None:
 
 
 def _root(store: Store) -> Path:
-    if not isinstance(store, NativeStore):
+    if not store.has_commits:
         raise InvalidArgumentError(
             f"another tool wrote {store.files.location}, and actfeed does not change it; "
             "give the filter to the feed as where="
@@ -159,7 +160,7 @@ def _fits(store: Store, info: SubsetInfo) -> bool:
 
 
 def _not_found(store: Store, name: str) -> NotFoundError:
-    if not isinstance(store, NativeStore):
+    if not store.has_commits:
         return NotFoundError(
             f"there is no subset {name[:200]!r} of these rows: neither a [*] view nor another "
             "program's store has stored subsets; use a filter instead"
@@ -171,7 +172,7 @@ def _not_found(store: Store, name: str) -> NotFoundError:
 
 
 def _read_index(store: Store) -> dict[str, SubsetInfo]:
-    document = store.files.read(_INDEX, _INDEX_BYTES) if isinstance(store, NativeStore) else None
+    document = store.files.read(_INDEX, _INDEX_BYTES) if store.has_commits else None
     if document is None:
         return {}
     try:

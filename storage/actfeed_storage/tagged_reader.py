@@ -8,8 +8,8 @@ import google_crc32c
 from actfeed_storage.dtypes import Bytes
 from actfeed_storage.files import Files, Read, sector_aligned
 from actfeed_storage.layout import MAGIC, TRAILER, Layout
+from actfeed_storage.read.chunks import BadChunkError, ChunkReader
 from actfeed_storage.stopwatch import decoding
-from actfeed_storage.store import BadChunkError, ChunkReader
 
 _BATCH_CHUNKS = 256  # Two buffers a chunk, and one system call takes at most 1,024.
 
@@ -60,7 +60,7 @@ class TaggedReader(ChunkReader):
         return total
 
     def _fetch(self, chunks: Sequence[int], buffers: Sequence[Bytes], trailers: Bytes) -> int:
-        """One read for each run of neighbours. A chunk that is cut short gets a blank trailer."""
+        """Neighbouring chunks share a read. A chunk that is cut short gets a blank trailer."""
         layout, count = self._layout, len(chunks)
         stride, shard_chunks = layout.stride, layout.shard_chunks
         starts = [0]
@@ -77,22 +77,22 @@ class TaggedReader(ChunkReader):
                         file = self._files.open(layout.key(shard), version)
                     except FileNotFoundError:
                         raise self._damaged(chunk, "is missing") from None
-                parts, stop = [buffers[start], trailers[start]], start + 1
+                into, stop = [buffers[start], trailers[start]], start + 1
                 while stop < count and chunks[stop] == chunk + stop - start < end:
-                    parts += buffers[stop], trailers[stop]
+                    into += buffers[stop], trailers[stop]
                     stop += 1
                 starts.append(stop)
-                yield file, (chunk - first) * stride, parts
+                yield file, (chunk - first) * stride, into
 
-        total = run = 0
+        total = done = 0
         try:
             for got in self._files.read_each(reads(), aligned=layout.aligned):
-                start, stop = starts[run], starts[run + 1]
+                start, stop = starts[done], starts[done + 1]
                 if got < (stop - start) * stride:
                     trailers[start + got // stride : stop] = 0
-                total, run = total + got, run + 1
+                total, done = total + got, done + 1
         except FileNotFoundError:  # A remote file is looked for only by its first read.
-            raise self._damaged(chunks[starts[run]], "is missing") from None
+            raise self._damaged(chunks[starts[done]], "is missing") from None
         return total
 
     def _check(self, chunk: int, data: Bytes, trailer: Bytes) -> bool:

@@ -1,9 +1,9 @@
 """Reads every chunk of a store, and says which are bad."""
 
 import dataclasses
-from collections import deque
+import functools
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,9 @@ from actfeed_storage.layout import Layout
 from actfeed_storage.local_files import LocalFiles
 from actfeed_storage.manifest import ITEM_ENDS, METADATA
 from actfeed_storage.native import NativeStore
-from actfeed_storage.store import BadChunkError, ChunkReader, Store
+from actfeed_storage.read.chunks import BadChunkError, ChunkReader
+from actfeed_storage.read.scan import in_order
+from actfeed_storage.store import Store
 from actfeed_storage.subsets import list_subsets, load_subset
 
 _TASK_BYTES = 4 << 20
@@ -50,8 +52,8 @@ def verify(
         except Error as error:
             harmless = not isinstance(error, CorruptDataError)
             yield Finding(name, store.files.location, None, str(error), harmless=harmless)
-    if isinstance(store, NativeStore) and store.items:
-        readers.append(store.open_reader(ITEM_ENDS))
+    if store.manifest and store.items:
+        readers.append(NativeStore(store.files, store.manifest).open_reader(ITEM_ENDS))
     done, total = 0, sum(map(_chunk_count, readers))
     for reader in readers:
         bad_files = set()
@@ -67,8 +69,9 @@ def verify(
                 last = joined or finding
         if last:
             yield last
-        if isinstance(store, NativeStore):
-            yield from _check_for_zarr(store, reader, bad_files)
+        if store.manifest:
+            layout = Layout.of(store.manifest, reader.info)
+            yield from _check_for_zarr(store.files, layout, reader, bad_files)
     yield from _check_subsets(store)
 
 
@@ -94,14 +97,13 @@ def _check_array(files: Files, reader: ChunkReader) -> Iterator[tuple[int, list[
     step = max(1, min(_TASK_CHUNKS, _TASK_BYTES // size))
     threads = max(1, min(files.concurrency, _MEMORY_BYTES // (step * size + reader.scratch_bytes)))
     chunks = range(_chunk_count(reader))
-    running: deque[tuple[int, Future[list[Finding]]]] = deque()
+
+    def check(group: range) -> tuple[int, list[Finding]]:
+        return len(group), _check(files, reader, group)
+
+    tasks = (functools.partial(check, chunks[start : start + step]) for start in chunks[::step])
     with ThreadPoolExecutor(threads, "actfeed-verify") as pool:
-        for start in chunks[::step]:
-            task = chunks[start : start + step]
-            running.append((len(task), pool.submit(_check, files, reader, task)))
-            while running and (len(running) >= threads or task.stop == chunks.stop):
-                count, future = running.popleft()
-                yield count, future.result()
+        yield from in_order(tasks, pool, threads)
 
 
 def _check(files: Files, reader: ChunkReader, chunks: range) -> list[Finding]:
@@ -128,13 +130,14 @@ def _join(first: Finding, second: Finding) -> Finding | None:
     return dataclasses.replace(first, rows=rows, chunks=first.chunks + second.chunks)
 
 
-def _check_for_zarr(store: NativeStore, reader: ChunkReader, known: set[str]) -> Iterator[Finding]:
+def _check_for_zarr(
+    files: Files, layout: Layout, reader: ChunkReader, known: set[str]
+) -> Iterator[Finding]:
     """What actfeed does without, but other Zarr readers need: array metadata and indexes."""
-    from actfeed_storage.anyzarr import open_native_array
+    from actfeed_storage.anyzarr.native_array import open_native_array
     from actfeed_storage.anyzarr.nodes import load_json
 
-    files, name = store.files, reader.info.name
-    layout = Layout.of(store.manifest, reader.info)
+    name = reader.info.name
     key = f"{name}/{METADATA}"
     try:
         found = load_json(files.read(key, MAX_METADATA_BYTES) or b"", files.name(key))

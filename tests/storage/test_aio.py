@@ -1,12 +1,17 @@
 """Reads made together give what reads made one by one would, whatever the kernel allows."""
 
+import contextlib
 import ctypes
 import errno
+import fcntl
+import importlib
 import itertools
 import mmap
 import os
+import platform
 import resource
 import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -20,6 +25,10 @@ from tests.support import rows_for, write_store
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
+CALLS = {
+    "x86_64": {206: "io_setup", 208: "io_getevents", 209: "io_submit"},
+    "aarch64": {0: "io_setup", 2: "io_submit", 4: "io_getevents"},
+}
 PAGE, PAGES = 4096, 200
 WIDTH = 8192  # One row is a chunk large enough to lie on sectors.
 SCATTERED = [*range(0, 290, 2), 291, 292, 293]
@@ -48,7 +57,14 @@ def descriptor(tmp_path):
 def cold(tmp_path, descriptor, monkeypatch):
     """A store of 100 shards, read as if the page cache lacked it, and a check of some chunks."""
     path = write_store(tmp_path / "s", 300, WIDTH, chunk_rows=1, shard_rows=3)
-    monkeypatch.setattr(local_files._DirectPolicy, "use_direct", lambda self, *_: self.enabled)
+    preadv = os.preadv
+
+    def nothing_is_cached(number, buffers, offset, flags=0):
+        if flags & os.RWF_NOWAIT:
+            raise BlockingIOError(errno.EAGAIN, "the page is not in memory")
+        return preadv(number, buffers, offset)
+
+    monkeypatch.setattr(os, "preadv", nothing_is_cached)
     reader = open_store(path, ReadOptions(direct_io=True)).reader("x")
 
     def check(chunks):
@@ -64,11 +80,33 @@ def read_together(reads):
         return queue.read(reads)
 
 
-def intercept(monkeypatch, number, replacement):
-    real = aio._call
-    monkeypatch.setattr(
-        aio, "_call", lambda *call: replacement(real, *call) if call[0] == number else real(*call)
-    )
+@pytest.fixture
+def kernel(descriptor, monkeypatch):
+    """As in a new process. A function put here under a system call's name takes its place."""
+    replaced, libc = {}, ctypes.CDLL(None, use_errno=True)
+
+    def real(*call):
+        return libc.syscall(*map(ctypes.c_long, call))
+
+    def syscall(*arguments):
+        call = [argument.value for argument in arguments]
+        replacement = replaced.get(CALLS[platform.machine()].get(call[0]))
+        return replacement(real, *call) if replacement else real(*call)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ctypes, "CDLL", lambda *_, **__: types.SimpleNamespace(syscall=syscall))
+        importlib.reload(aio)
+    yield replaced
+    importlib.reload(aio)
+
+
+@contextlib.contextmanager
+def queues_left(count):
+    """Other threads are using all the rest."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(aio.QUEUES - count):
+            assert stack.enter_context(aio.borrowed_queue())
+        yield
 
 
 def test_each_read_fills_its_own_buffers(descriptor):
@@ -86,29 +124,29 @@ def test_reads_that_fail_or_fall_short_are_left_to_the_caller(descriptor):
     assert read_together(reads[:1] * 2) == [True, True]  # No event was left in the queue.
 
 
-def test_an_interrupt_waits_for_the_reads_under_way(descriptor, monkeypatch):
+def test_an_interrupt_waits_for_the_reads_under_way(descriptor, kernel):
     def interrupt(*_):
+        del kernel["io_getevents"]
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(aio, "QUEUES", 1)
-    monkeypatch.setattr(aio, "_queues", aio._Queues())
+    kernel["io_getevents"] = interrupt
     data = aligned(aio.DEPTH, PAGE)
     reads = [(descriptor, (n + 1) * PAGE, [page]) for n, page in enumerate(data)]
-    with monkeypatch.context() as patch:
-        intercept(patch, aio._GET_EVENTS, interrupt)
+    with queues_left(1):
         with pytest.raises(KeyboardInterrupt):
             read_together(reads)
-    assert data[::-1, -1].tolist() == list(range(aio.DEPTH, 0, -1))
-    assert all(read_together(reads))  # A new queue has taken its place.
+        assert data[::-1, -1].tolist() == list(range(aio.DEPTH, 0, -1))
+        assert all(read_together(reads))  # A new queue has taken its place.
 
 
-def test_scattered_chunks_take_few_system_calls(cold, monkeypatch):
-    submitted = []
-    intercept(
-        monkeypatch, aio._SUBMIT, lambda real, *call: submitted.append(call[2]) or real(*call)
-    )
+def test_scattered_chunks_take_few_system_calls(cold, kernel, monkeypatch):
+    submitted, preadv = [], os.preadv
+    kernel["io_submit"] = lambda real, *call: submitted.append(call[2]) or real(*call)
     monkeypatch.setattr(resource, "getrlimit", lambda _: (1 << 16, 1 << 16))
-    monkeypatch.setattr(local_files, "_read_fully", None)
+    # Only a look at the page cache has flags, so any read made alone fails here.
+    monkeypatch.setattr(
+        os, "preadv", lambda number, into, at, flags: preadv(number, into, at, flags)
+    )
     cold[1](SCATTERED[:130])
     cold[1](SCATTERED[130:])
     assert submitted == [64, 64, 2, 16]
@@ -133,34 +171,29 @@ def one_event_between_signals(real, number, queue, least, most, *rest):
 
 
 @pytest.mark.parametrize(
-    ("call", "kernel"),
+    ("call", "answer"),
     [
-        ("_SETUP", refuse),
-        ("_SUBMIT", refuse),
-        ("_SUBMIT", accept_one),
-        ("_GET_EVENTS", one_event_between_signals),
+        ("io_setup", refuse),
+        ("io_submit", refuse),
+        ("io_submit", accept_one),
+        ("io_getevents", one_event_between_signals),
     ],
 )
-def test_chunks_arrive_from_a_kernel_that_does_less(cold, monkeypatch, call, kernel):
-    if call == "_SETUP":
-        monkeypatch.setattr(aio, "_queues", aio._Queues())
-    intercept(monkeypatch, getattr(aio, call), kernel)
+def test_chunks_arrive_from_a_kernel_that_does_less(cold, kernel, call, answer):
+    asked = []
+    kernel[call] = lambda *arguments: asked.append(call) or answer(*arguments)
     cold[1](SCATTERED)
+    assert asked
 
 
-def test_threads_share_few_queues(cold, monkeypatch):
-    monkeypatch.setattr(aio, "QUEUES", 2)
-    monkeypatch.setattr(aio, "_queues", aio._Queues())
-    with aio.borrowed_queue() as held, ThreadPoolExecutor(16) as threads:
-        assert held
+def test_threads_share_few_queues(cold):
+    with queues_left(1), ThreadPoolExecutor(16) as threads:
         list(threads.map(cold[1], [range(n % 7, 300, 7) for n in range(64)]))
 
 
 @pytest.mark.parametrize(("allowed", "queue_free", "most"), [(1024, True, 4), (1 << 16, False, 1)])
 def test_reads_under_way_hold_few_files(cold, monkeypatch, allowed, queue_free, most):
     """Each read holds two descriptors, and any number of threads may be without a queue."""
-    if not queue_free:
-        monkeypatch.setattr(aio._queues, "take", lambda: None)
     monkeypatch.setattr(resource, "getrlimit", lambda _: (allowed, allowed))
     files, buffers = local_files.LocalFiles(cold[0], direct=True), [aligned(1, PAGE)[0]]
     close_idle_files()
@@ -171,7 +204,8 @@ def test_reads_under_way_hold_few_files(cold, monkeypatch, allowed, queue_free, 
             held.append(len(os.listdir("/proc/self/fd")) - before)
             yield files.open_anew(f"x/c/{shard}/0"), 0, buffers
 
-    assert list(files.read_each(reads(), aligned=True)) == [PAGE] * 100
+    with queues_left(int(queue_free)):
+        assert list(files.read_each(reads(), aligned=True)) == [PAGE] * 100
     assert max(held) < most
 
 
@@ -195,6 +229,8 @@ def test_a_direct_read_stays_with_the_file_that_was_opened(cold, tmp_path):
     file = local_files.LocalFiles(cold[0], direct=True).open_anew("x/c/0/0")
     shard.unlink()
     shard.symlink_to(tmp_path / "pages")
-    assert file.direct_descriptor(0) is not None
     assert file.read_into(0, [data], aligned=True) == PAGE
     assert data.tobytes() == before
+    opened = [n for n in os.listdir("/proc/self/fd") if os.path.exists(f"/proc/self/fd/{n}")]
+    ours = [int(n) for n in opened if os.readlink(f"/proc/self/fd/{n}").startswith(str(shard))]
+    assert any(fcntl.fcntl(number, fcntl.F_GETFL) & os.O_DIRECT for number in ours)

@@ -11,6 +11,7 @@ import zarr
 
 from actfeed_proto.errors import CorruptDataError, InvalidArgumentError
 from actfeed_storage.dtypes import DTYPES
+from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.moments import (
     Accumulator,
     cache,
@@ -22,7 +23,6 @@ from actfeed_storage.moments import (
 )
 from actfeed_storage.opening import open_store
 from actfeed_storage.selection import Prefix, from_sorted_ids
-from actfeed_storage.store import ArrayInfo
 from tests.support import rows_for, write_store
 
 ODD = from_sorted_ids(np.arange(1, 1000, 2))

@@ -18,13 +18,12 @@ def command(
     Exits with status 1 if anything is bad.
     """
     from actfeed_storage.advice import idle_fill
-    from actfeed_storage.native import NativeStore
     from actfeed_storage.opening import ReadOptions, open_store
     from actfeed_storage.verify import verify
 
     opened = open_store(store, ReadOptions(missing_chunks.value, direct_io=True))
-    if missing_chunks.value == "fill" and isinstance(opened, NativeStore):
-        complain("note", idle_fill(opened))
+    if missing_chunks.value == "fill" and opened.has_commits:
+        complain("note", idle_fill(opened.files.location))
     checked = bad_chunks = other_faults = unchecked = 0
     output = sys.stdout  # While the bar shows, rich sends sys.stdout to standard error.
     with progress_bar("Verifying", hidden=not sys.stderr.isatty()) as move_bar:

@@ -1,5 +1,6 @@
-"""Reads any Zarr array by byte range: metadata, shard indexes, codecs and chunk grids."""
+"""Reads any Zarr array by byte range: metadata, shard indexes, codecs and chunk grids.
 
-from actfeed_storage.anyzarr.native_array import open_native_array
-
-__all__ = ["open_native_array"]
+zarr-python parses metadata and runs the codecs that transform values. It does not fetch or
+decompress, because it takes about a millisecond for each chunk, on one thread, and lets a
+compressor allocate whatever its input claims.
+"""

@@ -1,7 +1,7 @@
 """Reads a view of another program's array, in chunks of whole rows.
 
-A band is the stored chunks that hold one run of the view's rows: one chunk, or several where the
-chunks split the columns.
+A band is the stored chunks that hold one stretch of the view's rows: one chunk, or several where
+the chunks split the columns.
 """
 
 import itertools
@@ -15,15 +15,15 @@ import numpy as np
 from actfeed_proto.errors import LimitError
 from actfeed_storage.advice import Chunking
 from actfeed_storage.anyzarr.pipeline import Shape
-from actfeed_storage.anyzarr.stored import Part, StoredArray, StoredReader
+from actfeed_storage.anyzarr.stored import StoredArray, StoredReader, Tile
 from actfeed_storage.dtypes import DTYPES, Array, Bytes, bits_name, is_float
 from actfeed_storage.files import Files
-from actfeed_storage.store import BLOCK_BYTES, ArrayInfo, check_chunk_bytes, rows_in_block
+from actfeed_storage.format.arrays import BLOCK_BYTES, ArrayInfo, check_chunk_bytes, rows_in_block
 from actfeed_storage.views import View
 
-_MAX_PIECES = 1 << 16
-_BATCH_PARTS = 1024
-_PART_BYTES = 512  # What Python spends on a part while it is read.
+_MAX_TILES = 1 << 16
+_BATCH_TILES = 1024
+_TILE_BYTES = 512  # What Python spends on a tile while it is read.
 _COLUMN_ROWS = 256
 _ACCEPT = (
     "it was lost or never written. To read absent chunks as the fill value, pass "
@@ -60,7 +60,7 @@ class Bands:
 
     @cached_property
     def extent(self) -> Shape:
-        """The part of the array that a band covers, before any picking."""
+        """The region of the array that a band covers, before any picking."""
         return (*self.array.chunk_shape[: self.lead], *self.array.shape[self.lead :])
 
     @cached_property
@@ -73,7 +73,7 @@ class Bands:
         ]
 
     @cached_property
-    def pieces(self) -> int:
+    def tiles(self) -> int:
         return math.prod(map(len, self.across))
 
     @cached_property
@@ -87,7 +87,7 @@ class Bands:
     @cached_property
     def verbatim(self) -> bool:
         """Whether a band is one chunk that decodes to just the band's bytes."""
-        whole = self.pieces == 1 and self.array.chunk_bytes == self.rows * self.row_bytes
+        whole = self.tiles == 1 and self.array.chunk_bytes == self.rows * self.row_bytes
         return whole and self.array.pipeline.plain
 
     @cached_property
@@ -96,19 +96,19 @@ class Bands:
 
     @cached_property
     def chunk_rows(self) -> int:
-        """Uncompressed rows can be read in any runs, so large chunks of them are cut up."""
+        """Uncompressed rows can be read in any stretches, so large chunks of them are cut up."""
         if not self.direct:
             return self.rows
-        run = rows_in_block(self.row_bytes)
+        cut = rows_in_block(self.row_bytes)
         if not (self.view.row_shape and is_float(self.array.dtype)):
-            run = min(run, _COLUMN_ROWS)  # A column is read with each block of the activations.
-        return self.rows if self.rows <= 2 * run else run
+            cut = min(cut, _COLUMN_ROWS)  # A column is read with each block of the activations.
+        return self.rows if self.rows <= 2 * cut else cut
 
     def chunking(self) -> Chunking:
         size = self.array.chunk_bytes
         if self.direct:
             return Chunking(self.chunk_rows * self.row_bytes, min(size, BLOCK_BYTES))
-        return Chunking(self.pieces * size, size)
+        return Chunking(self.tiles * size, size)
 
     def first_place(self, band: int) -> Shape:
         return (*divmod(band, self.splits)[: self.lead], *(axis[0] for axis in self.across))
@@ -144,14 +144,14 @@ class BandReader(StoredReader):
         super().__init__(files, bands.array)
         if not self.direct:
             check_chunk_bytes(info.name, max(info.chunk_bytes, bands.array.chunk_bytes))
-        if bands.pieces > _MAX_PIECES:
+        if bands.tiles > _MAX_TILES:
             raise LimitError(
-                f"a row of {info.name!r} is spread over {bands.pieces:,} chunks, over the limit "
-                f"of {_MAX_PIECES:,}; write the array with wider chunks"
+                f"a row of {info.name!r} is spread over {bands.tiles:,} chunks, over the limit "
+                f"of {_MAX_TILES:,}; write the array with wider chunks"
             )
         self.info = info
         self.rows = bands.view.rows
-        self.scratch_bytes += bands.pieces * _PART_BYTES
+        self.scratch_bytes += bands.tiles * _TILE_BYTES
         self._bands = bands
         self._fill = fill
         self._bits = np.dtype(bits_name(info.dtype))
@@ -162,47 +162,47 @@ class BandReader(StoredReader):
         return self._bands.chunking().touched_bytes
 
     def read(self, chunks: Sequence[int], buffers: Sequence[Bytes]) -> int:
-        total, parts = 0, list[Part]()
+        total, tiles = 0, list[Tile]()
         for number, buffer in zip(chunks, buffers, strict=True):
             chunk = int(number)
             if self.direct:
-                parts += self._stretches(chunk, buffer)
+                tiles += self._stretches(chunk, buffer)
             else:
-                parts += (Part(chunk, place, buffer) for place in self._bands.places(chunk))
-            if len(parts) >= _BATCH_PARTS:
-                total += self.fetch(parts)
-                parts = []
-        return total + self.fetch(parts)
+                tiles += (Tile(chunk, place, buffer) for place in self._bands.places(chunk))
+            if len(tiles) >= _BATCH_TILES:
+                total += self.fetch(tiles)
+                tiles = []
+        return total + self.fetch(tiles)
 
-    def _stretches(self, chunk: int, buffer: Bytes) -> Iterator[Part]:
-        """The byte ranges of uncompressed chunks that hold a run of rows."""
+    def _stretches(self, chunk: int, buffer: Bytes) -> Iterator[Tile]:
+        """The byte ranges of uncompressed chunks that hold a stretch of rows."""
         bands, rows = self._bands, self.rows_of(chunk)
         row, width = rows.start, bands.row_bytes
         while row < rows.stop:
             band, within = divmod(row, bands.rows)
             count = min(bands.rows - within, rows.stop - row)
             target = buffer[(row - rows.start) * width :][: count * width]
-            yield Part(chunk, bands.first_place(band), target, within * width)
+            yield Tile(chunk, bands.first_place(band), target, within * width)
             row += count
 
-    def deliver(self, part: Part, data: Bytes, length: int) -> None:
+    def deliver(self, tile: Tile, data: Bytes, length: int) -> None:
         if self._bands.verbatim:
-            super().deliver(part, data, length)
+            super().deliver(tile, data, length)
         else:
-            inside, outside = self._bands.regions(part.place)
-            self._band(part)[outside] = self.array.pipeline.decode(data)[inside]
+            inside, outside = self._bands.regions(tile.place)
+            self._band(tile)[outside] = self.array.pipeline.decode(data)[inside]
 
-    def absent(self, part: Part) -> None:
+    def absent(self, tile: Tile) -> None:
         if not self._fill:
-            raise self.fault(part, "is missing", _ACCEPT)
+            raise self.fault(tile, "is missing", _ACCEPT)
         if self.direct:
-            part.target.view(self._bits)[:] = self.array.fill
+            tile.target.view(self._bits)[:] = self.array.fill
         else:
-            self._band(part)[self._bands.regions(part.place)[1]] = self.array.fill
+            self._band(tile)[self._bands.regions(tile.place)[1]] = self.array.fill
 
-    def rows_lost(self, part: Part) -> range:
-        start = self._bands.band_of(part.place) * self._bands.rows
+    def rows_lost(self, tile: Tile) -> range:
+        start = self._bands.band_of(tile.place) * self._bands.rows
         return range(start, min(self.rows, start + self._bands.rows))
 
-    def _band(self, part: Part) -> Array:
-        return part.target.view(self._bits).reshape(self._shape)
+    def _band(self, tile: Tile) -> Array:
+        return tile.target.view(self._bits).reshape(self._shape)

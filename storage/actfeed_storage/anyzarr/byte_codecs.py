@@ -16,6 +16,7 @@ import google_crc32c
 import numcodecs
 import numpy as np
 
+from actfeed_storage.anyzarr.faults import Damage
 from actfeed_storage.dtypes import Bytes
 
 Decode = Callable[[Bytes, int, Bytes | None], Bytes]
@@ -33,10 +34,6 @@ _LZMA_MEMORY = 128 << 20  # Twice what the highest preset needs.
 TOO_LARGE = "decodes to more bytes than a chunk has"
 _CUT_SHORT = "is cut short"
 _BAD_CHECKSUM = "fails its checksum"
-
-
-class Damage(Exception):
-    """What is wrong with stored bytes, worded to follow "the chunk"."""
 
 
 def byte_decoder(name: str, settings: Mapping[str, Any]) -> Decode:
@@ -153,18 +150,18 @@ def _stream_opener(name: str, settings: Mapping[str, Any]) -> Callable[[], Any]:
 
 def _streamed(opener: Callable[[], Any], data: Bytes, limit: int, _out: Bytes | None) -> Bytes:
     """Decodes streams laid end to end, as parallel compressors write them."""
-    parts: list[bytes] = []
+    outputs: list[bytes] = []
     rest: Any = data.data
     while len(rest):
         stream = opener()
-        parts.append(stream.decompress(rest, limit + 1))
-        limit -= len(parts[-1])
+        outputs.append(stream.decompress(rest, limit + 1))
+        limit -= len(outputs[-1])
         if limit < 0:
             raise Damage(TOO_LARGE)
-        if not stream.eof or not parts[-1]:
+        if not stream.eof or not outputs[-1]:
             raise Damage(_CUT_SHORT)
         rest = stream.unused_data.lstrip(b"\0")
-    return flat_bytes(b"".join(parts))
+    return flat_bytes(b"".join(outputs))
 
 
 # Their settings matter only when encoding.

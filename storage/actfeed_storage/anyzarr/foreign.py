@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 
 import numpy as np
 
@@ -11,14 +11,16 @@ from actfeed_proto.errors import CorruptDataError, Error, LimitError, NotFoundEr
 from actfeed_storage.advice import Chunking
 from actfeed_storage.anyzarr.bands import BandReader, Bands
 from actfeed_storage.anyzarr.metadata import parse_array, reporting
-from actfeed_storage.anyzarr.nodes import Hierarchy, read_hierarchy
+from actfeed_storage.anyzarr.nodes import read_hierarchy
 from actfeed_storage.anyzarr.packing import DECODED_KEYS, Packing, parse_packing
 from actfeed_storage.anyzarr.stored import StoredArray
 from actfeed_storage.dtypes import as_bytes
 from actfeed_storage.files import File, Files, Stat
+from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.manifest import ATTRIBUTE
-from actfeed_storage.store import ArrayInfo, ChunkReader, Store
-from actfeed_storage.views import Source, View, ViewedStore
+from actfeed_storage.read.chunks import ChunkReader
+from actfeed_storage.store import Store
+from actfeed_storage.views import View
 
 BARE_ARRAY = "activations"
 
@@ -26,20 +28,11 @@ _SAMPLE_CHUNK_BYTES = 16 << 20
 _SAMPLE_BYTES = 64 << 10
 
 
-def open_foreign(files: Files, v3_root: bytes | None, *, fill: bool) -> Store:
-    """The arrays that are as long as the largest activation array. `for_arrays` reaches all."""
-    source = _ForeignSource(files, read_hierarchy(files, v3_root), fill)
-    views = [View(name, shape) for name, shape in source.shapes.items()]
-    if not views:
-        for error in source.unreadable.values():
-            raise error
-        raise NotFoundError(f"the group at {files.location} has no arrays; check the path")
-    main = max(views, key=lambda v: (source.describe("", v).is_activation, math.prod(v.shape)))
-    return ViewedStore(source, [main])
+class ForeignStore(Store):
+    """It opens with the rows of its largest activation array. `for_arrays` reaches the others."""
 
-
-class _ForeignSource(Source):
-    def __init__(self, files: Files, hierarchy: Hierarchy, fill: bool) -> None:
+    def __init__(self, files: Files, v3_root: bytes | None, *, fill: bool) -> None:
+        hierarchy = read_hierarchy(files, v3_root)
         self.files = files
         self.provenance = hierarchy.attributes
         self._fill = fill
@@ -48,10 +41,10 @@ class _ForeignSource(Source):
         self._dense: set[str] = set()  # Arrays of actfeed's, opened apart from their store.
         self._stats: dict[str, Hashable] = {}
         self._identities: dict[tuple[View, int], str] = {}
+        self._caveats: dict[str, str] = {}
+        self._attributes: dict[str, list[str]] = {}
         unreadable: dict[str, Error] = {}
         packings: dict[str, Packing] = {}
-        caveats: dict[str, str] = {}
-        keys: dict[str, list[str]] = {}
         for path, document in sorted(hierarchy.arrays.items()):
             name = path or BARE_ARRAY
             try:
@@ -65,36 +58,47 @@ class _ForeignSource(Source):
                 if packing:
                     packings[name] = packing
                 if caveat:
-                    caveats[name] = f"array {name!r} {caveat}"
+                    self._caveats[name] = f"array {name!r} {caveat}"
                 self._digests[name] = hashlib.sha256(json.dumps(document).encode()).digest()
                 attributes = document.get("attributes")
                 if isinstance(attributes, dict) and ATTRIBUTE in attributes:
                     self._dense.add(name)
                 elif isinstance(attributes, dict):
-                    keys[name] = [key for key in attributes if key not in DECODED_KEYS]
+                    self._attributes[name] = [key for key in attributes if key not in DECODED_KEYS]
             except Error as error:
                 unreadable[name] = error
-        self.unreadable, self.packings, self.caveats = unreadable, packings, caveats
-        self.attributes = keys
-        self.shapes = {name: array.shape for name, array in self._arrays.items()}
+        self._unreadable, self._encodings = unreadable, packings
+        self._shapes = {name: array.shape for name, array in self._arrays.items()}
+        views = [View(name, shape) for name, shape in self._shapes.items()]
+        if not views:
+            for failure in unreadable.values():
+                raise failure
+            raise NotFoundError(f"the group at {files.location} has no arrays; check the path")
+        main = max(views, key=lambda v: (self._stored("", v).is_activation, math.prod(v.shape)))
+        self._adopt_rows([main])
+
+    def caveat(self, name: str) -> str | None:
+        return self._caveats.get(self._view(name).array)
+
+    def attributes(self, name: str) -> Collection[str]:
+        return self._attributes.get(self._view(name).array, ())
 
     def _bands(self, view: View) -> Bands:
         return Bands(self._arrays[view.array], view)
 
-    def describe(self, name: str, view: View) -> ArrayInfo:
+    def _stored(self, name: str, view: View) -> ArrayInfo:
         bands = self._bands(view)
         return ArrayInfo(name, bands.array.dtype, view.row_shape, bands.chunk_rows)
 
-    def open(self, view: View, info: ArrayInfo) -> ChunkReader:
-        packing = self.packings.get(view.array)
-        served = packing.describe(info) if packing else info
+    def _open(self, view: View, info: ArrayInfo) -> ChunkReader:
+        served = self._served(info.name, view)
         fill = self._fill or not (served.is_activation or view.array in self._dense)
         return BandReader(self.files, self._bands(view), info, fill=fill)
 
-    def chunking(self, view: View) -> Chunking:
+    def _chunking(self, view: View) -> Chunking:
         return self._bands(view).chunking()
 
-    def version(self, view: View) -> Hashable:
+    def _version(self, view: View) -> Hashable:
         """Zarr records no versions, so this goes by the metadata and three of the files."""
         if view.array not in self._stats:
             whole = View(view.array, view.shape)
@@ -102,10 +106,10 @@ class _ForeignSource(Source):
             self._stats[view.array] = stats
         return self._digests[view.array], self._stats[view.array], self._fill
 
-    def identity(self, view: View, rows: int) -> str:
+    def _identity(self, view: View, rows: int) -> str:
         """From a few of the first `rows` rows, never from a path or a time."""
         if (view, rows) not in self._identities:
-            info = self.describe(view.name, view)
+            info = self._stored(view.name, view)
             digest = hashlib.sha256(repr((view.name, info.dtype, info.row_shape, rows)).encode())
             for row in _sample_rows(min(rows, view.rows), 5):
                 digest.update(self._sample(view, info, row))
@@ -114,7 +118,7 @@ class _ForeignSource(Source):
 
     def _sample(self, view: View, info: ArrayInfo, row: int) -> bytes:
         try:
-            if self.chunking(view).touched_bytes <= _SAMPLE_CHUNK_BYTES:
+            if self._chunking(view).touched_bytes <= _SAMPLE_CHUNK_BYTES:
                 reader = BandReader(self.files, self._bands(view), info, fill=True)
                 return as_bytes(reader.read_rows(row, row + 1)).tobytes()
             # Decoding would take memory that no budget counts, so sample the stored bytes.

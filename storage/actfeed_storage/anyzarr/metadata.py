@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
+from actfeed_storage.anyzarr.faults import REWRITE, Unsupported
 from actfeed_storage.anyzarr.nodes import Document, damaged, unknown_fields
-from actfeed_storage.anyzarr.pipeline import REWRITE, Shape, Unsupported, v2_pipeline
+from actfeed_storage.anyzarr.pipeline import Shape, v2_pipeline
 from actfeed_storage.anyzarr.stored import StoredArray, v3_chunking
 from actfeed_storage.anyzarr.zarr_codecs import parse_metadata
 from actfeed_storage.dtypes import DTYPES, bits_name

@@ -4,14 +4,15 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from actfeed_storage.anyzarr.byte_codecs import CHECKSUM_BYTES, Damage
+from actfeed_storage.anyzarr.byte_codecs import CHECKSUM_BYTES
+from actfeed_storage.anyzarr.faults import Damage
 from actfeed_storage.anyzarr.pipeline import Shape
-from actfeed_storage.anyzarr.stored import Part, StoredArray, StoredReader, v3_chunking
+from actfeed_storage.anyzarr.stored import StoredArray, StoredReader, Tile, v3_chunking
 from actfeed_storage.dtypes import Bytes, bits_name
 from actfeed_storage.files import Files
 from actfeed_storage.layout import MAGIC, TRAILER, Layout
 from actfeed_storage.manifest import METADATA
-from actfeed_storage.store import BadChunkError, ChunkReader
+from actfeed_storage.read.chunks import BadChunkError, ChunkReader
 from actfeed_storage.tagged_reader import shard_version, tag_fault
 
 
@@ -46,18 +47,18 @@ class _NativeReader(StoredReader):
     def read(self, chunks: Sequence[int], buffers: Sequence[Bytes]) -> int:
         origin = (0,) * len(self.info.row_shape)
         pairs = zip(chunks, buffers, strict=True)
-        return self.fetch([Part(int(chunk), (int(chunk), *origin), out) for chunk, out in pairs])
+        return self.fetch([Tile(int(chunk), (int(chunk), *origin), out) for chunk, out in pairs])
 
     def version(self, shard: Shape) -> Hashable:
         return shard_version(self._layout, self.rows, shard[0])
 
-    def deliver(self, part: Part, data: Bytes, length: int) -> None:
-        super().deliver(part, data, length)
+    def deliver(self, tile: Tile, data: Bytes, length: int) -> None:
+        super().deliver(tile, data, length)
         trailer = data[length - CHECKSUM_BYTES :]
         # A shard that another program rewrote has no tags.
         tagged = len(trailer) == TRAILER.size and TRAILER.unpack_from(trailer.data)[1] == MAGIC
-        if tagged and (fault := tag_fault(self._layout, self.rows, part.chunk, trailer)):
+        if tagged and (fault := tag_fault(self._layout, self.rows, tile.chunk, trailer)):
             raise Damage(fault)
 
-    def absent(self, part: Part) -> None:
-        raise self.fault(part, "is missing")
+    def absent(self, tile: Tile) -> None:
+        raise self.fault(tile, "is missing")

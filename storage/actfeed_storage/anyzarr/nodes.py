@@ -12,10 +12,10 @@ from actfeed_proto.errors import (
     LimitError,
     NotFoundError,
 )
-from actfeed_storage.anyzarr.pipeline import REWRITE
+from actfeed_storage.anyzarr.faults import REWRITE
+from actfeed_storage.base.arguments import listing
 from actfeed_storage.files import MAX_METADATA_BYTES, Files
 from actfeed_storage.manifest import METADATA
-from actfeed_storage.store import listing
 
 _MAX_NODES = 10_000
 _MAX_DEPTH = 16
@@ -133,8 +133,8 @@ def _walk(files: Files, *, v3: bool) -> Iterator[tuple[str, Document | Error]]:
 
 def _stays_inside(path: str) -> bool:
     """Whether a path that metadata or a listing gave names a folder below the root."""
-    parts = path.split("/")
-    return len(parts) <= _MAX_DEPTH and path.isprintable() and not {"", ".", ".."} & {*parts}
+    names = path.split("/")
+    return len(names) <= _MAX_DEPTH and path.isprintable() and not {"", ".", ".."} & {*names}
 
 
 def _check_count(files: Files, count: int) -> None:

@@ -7,15 +7,16 @@ import base64
 import dataclasses
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from actfeed_storage.anyzarr.pipeline import Unsupported
+from actfeed_storage.anyzarr.faults import Unsupported
 from actfeed_storage.dtypes import DTYPES, Array, Bytes, is_float
-from actfeed_storage.store import ArrayInfo, ChunkReader
+from actfeed_storage.format.arrays import ArrayInfo
+from actfeed_storage.read.chunks import ChunkReader, ConvertingReader
 
 _XARRAY_V2 = "_ARRAY_DIMENSIONS"
 DECODED_KEYS = (
@@ -58,10 +59,13 @@ class Packing:
         return dataclasses.replace(stored, dtype=self.dtype)
 
     def reader(self, stored: ChunkReader) -> ChunkReader:
-        return _UnpackingReader(stored, self)
+        info = stored.info
+        work_bytes = info.chunk_rows * math.prod(info.row_shape) * _WORK_BYTES
+        return ConvertingReader(stored, self.describe(info), self._unpack, work_bytes)
 
-    def unpack(self, stored: Array, out: Array) -> None:
+    def _unpack(self, stored: Array, chunk: Bytes) -> None:
         values = stored.view(DTYPES[self.read_as])
+        out = chunk.view(DTYPES[self.dtype]).reshape(stored.shape)
         with np.errstate(all="ignore"):  # The rows past the array's end hold any bits.
             out[:] = values.astype(np.float64) * self.scale + self.offset if self.scaled else values
             for mark in self.missing:
@@ -126,26 +130,3 @@ def _mark(given: Any) -> float:
             f"marks missing values with {str(given)[:80]!r}, which is not a number; "
             "correct its _FillValue or missing_value"
         ) from None
-
-
-class _UnpackingReader(ChunkReader):
-    def __init__(self, stored: ChunkReader, packing: Packing) -> None:
-        self.info = packing.describe(stored.info)
-        self.rows = stored.rows
-        self._stored = stored
-        self._packing = packing
-        values = stored.info.chunk_rows * math.prod(stored.info.row_shape)
-        self.scratch_bytes = stored.scratch_bytes + stored.info.chunk_bytes + values * _WORK_BYTES
-
-    @property
-    def read_bytes(self) -> int:
-        return self._stored.read_bytes
-
-    def read(self, chunks: Sequence[int], buffers: Sequence[Bytes]) -> int:
-        # No stored type is wider than its decoded one, so each chunk is read into its own buffer.
-        stored = [buffer[: self._stored.info.chunk_bytes] for buffer in buffers]
-        total = self._stored.read(chunks, stored)
-        for data, buffer in zip(stored, buffers, strict=True):
-            values = data.view(DTYPES[self._stored.info.dtype]).copy()
-            self._packing.unpack(values, buffer.view(DTYPES[self.info.dtype]))
-        return total

@@ -19,21 +19,17 @@ from actfeed_storage.anyzarr.byte_codecs import (
     CHECKSUMS,
     COMPRESSORS,
     TOO_LARGE,
-    Damage,
     Decode,
     byte_decoder,
     flat_bytes,
 )
+from actfeed_storage.anyzarr.faults import Damage, Unsupported
 from actfeed_storage.anyzarr.shard_index import ABSENT, IndexFormat
 from actfeed_storage.dtypes import Array, Bytes
 
 Shape = tuple[int, ...]
 Codec = tuple[str, Mapping[str, Any]]
 SHARDING = "sharding_indexed"
-REWRITE = (
-    "which actfeed does not support; read it with the library that wrote it, and write it again "
-    "without that"
-)
 
 _FILTERS = frozenset({"astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize"})
 _SERIALIZERS = frozenset({"pcodec", "zfpy"})
@@ -41,10 +37,6 @@ _LEFT_TO_ZARR = _FILTERS | _SERIALIZERS | {"cast_value", "scale_offset"}
 _ALLOWED = BYTE_CODECS | _LEFT_TO_ZARR | {"bytes", "transpose", SHARDING}
 _MAX_CODECS = 16
 _WIDEST_ELEMENT = 8
-
-
-class Unsupported(Exception):
-    """Why actfeed does not read an array that may be valid Zarr, worded to follow its name."""
 
 
 class _Step(NamedTuple):
@@ -101,11 +93,6 @@ def named_codecs(entries: Any) -> list[Codec]:
         for entry in entries
     ]
     _check(codecs, _ALLOWED)
-    for name, settings in codecs:
-        if name == SHARDING:
-            names = [c if isinstance(c, str) else c["name"] for c in settings["index_codecs"]]
-            if names and names not in (["bytes"], ["bytes", "crc32c"]):
-                raise Unsupported(f"has shard indexes with the codecs {names[:4]}, {REWRITE}")
     return codecs
 
 
@@ -123,6 +110,7 @@ def v3_pipeline(entries: Any, shape: Shape, dtype: np.dtype[Any], fill: Any) -> 
     if any(name in _LEFT_TO_ZARR for name, _ in codecs):
         if serializer == SHARDING:
             raise Unsupported("filters whole shards; put the filters inside the shards")
+        # Imported here so that serving actfeed's compressed stores never loads zarr-python.
         from actfeed_storage.anyzarr.zarr_codecs import zarr_decoder
 
         arrange = zarr_decoder(entries[:split], shape, dtype)

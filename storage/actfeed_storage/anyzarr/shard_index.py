@@ -10,7 +10,8 @@ from typing import Any
 import cachetools
 import numpy as np
 
-from actfeed_storage.anyzarr.byte_codecs import CHECKSUM_BYTES, Damage, strip_crc32c
+from actfeed_storage.anyzarr.byte_codecs import CHECKSUM_BYTES, strip_crc32c
+from actfeed_storage.anyzarr.faults import REWRITE, Damage, Unsupported
 from actfeed_storage.dtypes import Array, Bytes
 from actfeed_storage.files import File, Stat
 
@@ -45,8 +46,10 @@ class IndexFormat:
         codecs: Any = [{"name": c} if isinstance(c, str) else c for c in settings["index_codecs"]]
         names = [codec["name"] for codec in codecs]
         location = settings.get("index_location", "end")
-        if names not in (["bytes"], ["bytes", "crc32c"]) or location not in ("start", "end"):
-            raise ValueError(f"a shard index with codecs {names} at {location!r} is not supported")
+        if not names or location not in ("start", "end"):
+            raise ValueError(f"a shard index cannot have the codecs {names} at {location!r}")
+        if names not in (["bytes"], ["bytes", "crc32c"]):
+            raise Unsupported(f"has shard indexes with the codecs {names[:4]}, {REWRITE}")
         big = (codecs[0].get("configuration") or {}).get("endian") == "big"
         return cls(chunk_shape, grid, location == "start", ">u8" if big else "<u8", len(names) > 1)
 

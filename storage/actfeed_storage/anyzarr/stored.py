@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from actfeed_storage.anyzarr.byte_codecs import Damage
+from actfeed_storage.anyzarr.faults import Damage
 from actfeed_storage.anyzarr.pipeline import SHARDING, Pipeline, Shape, named_codecs, v3_pipeline
 from actfeed_storage.anyzarr.shard_index import ABSENT, IndexFormat, ShardIndex
 from actfeed_storage.dtypes import DTYPES, Bytes
 from actfeed_storage.files import SECTOR, File, FileReplacedError, Files
+from actfeed_storage.read.chunks import RESTORE, BadChunkError, ChunkReader
 from actfeed_storage.stopwatch import decoding
-from actfeed_storage.store import RESTORE, BadChunkError, ChunkReader
 
-_RUN_BYTES = 1 << 20
-_RUN_PARTS = 256  # Up to two buffers a part, and one system call takes at most 1,024.
+_REQUEST_BYTES = 1 << 20
+_REQUEST_TILES = 256  # Up to two buffers a tile, and one system call takes at most 1,024.
 _ATTEMPTS = 4
 
 
@@ -64,7 +64,7 @@ def v3_chunking(
     return index.chunk_shape, v3_pipeline(settings["codecs"], index.chunk_shape, dtype, fill), index
 
 
-class Part(NamedTuple):
+class Tile(NamedTuple):
     """The share of one stored chunk in one of the reader's chunks."""
 
     chunk: int
@@ -79,11 +79,11 @@ class _Span(NamedTuple):
     start: int
     stop: int
     length: int
-    part: Part
+    tile: Tile
 
 
 class StoredReader(ChunkReader):
-    """Subclasses say which parts make a chunk, and what to do with each."""
+    """Subclasses say which tiles make a chunk, and what to do with each."""
 
     direct = False
     """Whether the stored bytes go straight into the targets, and `deliver` is never called."""
@@ -97,138 +97,138 @@ class StoredReader(ChunkReader):
         if array.index:
             self.scratch_bytes += array.index.size + files.gap_bytes
         if not self.direct:
-            stored = max(array.pipeline.stored_limit, _RUN_BYTES if array.index else 0)
+            stored = max(array.pipeline.stored_limit, _REQUEST_BYTES if array.index else 0)
             self.scratch_bytes += stored + array.pipeline.scratch_bytes
 
-    def deliver(self, part: Part, data: Bytes, length: int) -> None:
+    def deliver(self, tile: Tile, data: Bytes, length: int) -> None:
         """Decode a chunk, the first `length` bytes of `data`. May raise `Damage`."""
-        self.array.pipeline.decode(data[:length], part.target)
+        self.array.pipeline.decode(data[:length], tile.target)
 
     @abstractmethod
-    def absent(self, part: Part) -> None:
+    def absent(self, tile: Tile) -> None:
         """Fill in for a chunk that is not stored, or raise."""
 
     def version(self, shard: Shape) -> Hashable:
         return None
 
-    def fault(self, part: Part, fault: str, remedy: str = RESTORE) -> BadChunkError:
-        shard, _ = self.array.locate(part.place)
+    def fault(self, tile: Tile, fault: str, remedy: str = RESTORE) -> BadChunkError:
+        shard, _ = self.array.locate(tile.place)
         key = self.array.file_key(shard)
         self.files.forget(key, self.version(shard))
-        return BadChunkError.of(self.files.name(key), self.rows_lost(part), fault, remedy)
+        return BadChunkError.of(self.files.name(key), self.rows_lost(tile), fault, remedy)
 
-    def rows_lost(self, part: Part) -> range:
-        return self.rows_of(part.chunk)
+    def rows_lost(self, tile: Tile) -> range:
+        return self.rows_of(tile.chunk)
 
-    def fetch(self, parts: Sequence[Part]) -> int:
+    def fetch(self, tiles: Sequence[Tile]) -> int:
         """Read, check and deliver. Returns the bytes read."""
-        by_file: dict[Shape, list[tuple[int, Part]]] = defaultdict(list)
-        for part in parts:
-            shard, slot = self.array.locate(part.place)
-            by_file[shard].append((slot, part))
+        by_file: dict[Shape, list[tuple[int, Tile]]] = defaultdict(list)
+        for tile in tiles:
+            shard, slot = self.array.locate(tile.place)
+            by_file[shard].append((slot, tile))
         return sum(self._fetch_file(shard, slots) for shard, slots in by_file.items())
 
-    def _fetch_file(self, shard: Shape, slots: list[tuple[int, Part]]) -> int:
+    def _fetch_file(self, shard: Shape, slots: list[tuple[int, Tile]]) -> int:
         key = self.array.file_key(shard)
-        parts = [part for _, part in slots]
+        tiles = [tile for _, tile in slots]
         for _ in range(_ATTEMPTS):
             try:
                 file = self.files.open(key, self.version(shard))
                 if self.array.index:
                     index = ShardIndex(self.array.index, self.files.name(key), file)
                     return self._from_shard(file, index, slots)
-                return self._from_raw(file, parts) if self.direct else self._from_whole(file, parts)
+                return self._from_raw(file, tiles) if self.direct else self._from_whole(file, tiles)
             except FileReplacedError:
                 continue
             except FileNotFoundError:
-                for part in parts:
-                    self.absent(part)
+                for tile in tiles:
+                    self.absent(tile)
                 return 0
             except Damage as damage:
-                raise self.fault(parts[0], str(damage)) from None
+                raise self.fault(tiles[0], str(damage)) from None
         raise FileReplacedError(
             f"{self.files.name(key)} keeps changing while it is read; stop what is writing it"
         )
 
-    def _from_whole(self, file: File, parts: list[Part]) -> int:
+    def _from_whole(self, file: File, tiles: list[Tile]) -> int:
         data = file.read_all(self.array.pipeline.stored_limit)
         if data is None:
             raise Damage("is larger than any encoding of its values")
-        for part in parts:
-            self._deliver(part, data, len(data))
+        for tile in tiles:
+            self._deliver(tile, data, len(data))
         return len(data)
 
-    def _from_raw(self, file: File, parts: list[Part]) -> int:
+    def _from_raw(self, file: File, tiles: list[Tile]) -> int:
         total, size = 0, self.array.chunk_bytes
-        spans = [_Span(p.skip, p.skip + len(p.target), size, p) for p in parts]
-        for run in self._runs(spans, 0):
-            buffers = [span.part.target for span in run]
-            aligned = not any((b.ctypes.data | len(b) | run[0].start) % SECTOR for b in buffers)
-            count = file.read_into(run[0].start, buffers, aligned=aligned)
+        spans = [_Span(p.skip, p.skip + len(p.target), size, p) for p in tiles]
+        for request in self._requests(spans, 0):
+            buffers = [span.tile.target for span in request]
+            aligned = not any((b.ctypes.data | len(b) | request[0].start) % SECTOR for b in buffers)
+            count = file.read_into(request[0].start, buffers, aligned=aligned)
             total += count
-            if count < run[-1].stop - run[0].start or file.stat().size != size:
+            if count < request[-1].stop - request[0].start or file.stat().size != size:
                 raise Damage(f"holds {file.stat().size:,} bytes, not {size:,}")
         return total
 
-    def _from_shard(self, file: File, index: ShardIndex, slots: list[tuple[int, Part]]) -> int:
+    def _from_shard(self, file: File, index: ShardIndex, slots: list[tuple[int, Tile]]) -> int:
         size, spans = index.stat.size, []
-        for (_, part), entry in zip(slots, index.find([slot for slot, _ in slots]), strict=True):
+        for (_, tile), entry in zip(slots, index.find([slot for slot, _ in slots]), strict=True):
             offset, length = entry
             if entry == ABSENT:
-                self.absent(part)
+                self.absent(tile)
             elif offset + length > size:
-                raise self.fault(part, "lies outside its shard")
+                raise self.fault(tile, "lies outside its shard")
             elif not self.direct and length <= self.array.pipeline.stored_limit:
                 stop = min(size, offset + length + self.tail_bytes)
-                spans.append(_Span(offset, stop, length, part))
+                spans.append(_Span(offset, stop, length, tile))
             elif self.direct and length == self.array.chunk_bytes:
-                start = offset + part.skip
-                spans.append(_Span(start, start + len(part.target), length, part))
+                start = offset + tile.skip
+                spans.append(_Span(start, start + len(tile.target), length, tile))
             else:
-                raise self.fault(part, f"has an impossible length, {length:,} bytes")
+                raise self.fault(tile, f"has an impossible length, {length:,} bytes")
         spans.sort(key=lambda span: span.start)
         total = index.bytes_read
-        for run in self._runs(spans, self.files.gap_bytes):
-            start, stop = run[0].start, max(span.stop for span in run)
-            buffers = self._scatter(run) if self.direct else [np.empty(stop - start, np.uint8)]
+        for request in self._requests(spans, self.files.gap_bytes):
+            start, stop = request[0].start, max(span.stop for span in request)
+            buffers = self._scatter(request) if self.direct else [np.empty(stop - start, np.uint8)]
             if file.read_version(index.stat, start, buffers) < stop - start:
-                raise self.fault(run[-1].part, "is cut short")
+                raise self.fault(request[-1].tile, "is cut short")
             total += stop - start
-            for span in () if self.direct else run:
+            for span in () if self.direct else request:
                 data = buffers[0][span.start - start : span.stop - start]
-                self._deliver(span.part, data, span.length)
+                self._deliver(span.tile, data, span.length)
         return total
 
-    def _runs(self, spans: list[_Span], gap: int) -> Iterator[list[_Span]]:
+    def _requests(self, spans: list[_Span], gap: int) -> Iterator[list[_Span]]:
         """Ascending spans, grouped so that one read serves each group."""
-        run: list[_Span] = []
+        request: list[_Span] = []
         for span in spans:
-            if run and (
-                span.start - run[-1].stop > gap
-                or len(run) == _RUN_PARTS
-                or (self.direct and span.start < run[-1].stop)
-                or (not self.direct and span.stop - run[0].start > _RUN_BYTES)
+            if request and (
+                span.start - request[-1].stop > gap
+                or len(request) == _REQUEST_TILES
+                or (self.direct and span.start < request[-1].stop)
+                or (not self.direct and span.stop - request[0].start > _REQUEST_BYTES)
             ):
-                yield run
-                run = []
-            run.append(span)
-        if run:
-            yield run
+                yield request
+                request = []
+            request.append(span)
+        if request:
+            yield request
 
-    def _scatter(self, run: list[_Span]) -> list[Bytes]:
+    def _scatter(self, request: list[_Span]) -> list[Bytes]:
         """The targets, with a throwaway buffer for each gap between them."""
-        buffers, at = [], run[0].start
+        buffers, at = [], request[0].start
         waste = np.empty(self.files.gap_bytes, np.uint8)
-        for span in run:
+        for span in request:
             if span.start > at:
                 buffers.append(waste[: span.start - at])
-            buffers.append(span.part.target)
+            buffers.append(span.tile.target)
             at = span.stop
         return buffers
 
-    def _deliver(self, part: Part, data: Bytes, length: int) -> None:
+    def _deliver(self, tile: Tile, data: Bytes, length: int) -> None:
         try:
             with decoding:
-                self.deliver(part, data, length)
+                self.deliver(tile, data, length)
         except Damage as damage:
-            raise self.fault(part, str(damage)) from None
+            raise self.fault(tile, str(damage)) from None

@@ -10,7 +10,7 @@ from zarr.buffer.cpu import Buffer
 from zarr.registry import get_codec_class
 from zarr.storage import MemoryStore, StorePath
 
-from actfeed_storage.anyzarr.pipeline import Unsupported
+from actfeed_storage.anyzarr.faults import Unsupported
 from actfeed_storage.dtypes import Array, Bytes
 
 # It is advice for whoever writes such an array.

@@ -11,6 +11,7 @@ import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.advice import idle_fill
+from actfeed_storage.base.arguments import listing
 from actfeed_storage.convert.carrying import carry_subsets, kept_item_ends
 from actfeed_storage.convert.rows import SOURCE_ROW, SelectedRows
 from actfeed_storage.convert.scratch import Scratch
@@ -18,11 +19,10 @@ from actfeed_storage.convert.shuffle import Shuffler, shuffle_order
 from actfeed_storage.importers.names import array_names
 from actfeed_storage.importers.task import Task
 from actfeed_storage.manifest import Manifest
-from actfeed_storage.native import NativeStore
 from actfeed_storage.opening import ReadOptions, is_url, open_store
 from actfeed_storage.order import ORDER_VERSION
 from actfeed_storage.selection import Prefix, Selection, intersect
-from actfeed_storage.store import Store, listing
+from actfeed_storage.store import Store
 from actfeed_storage.subsets import list_subsets, load_subset
 from actfeed_storage.where import evaluate_where
 from actfeed_storage.write.bulk import Job
@@ -71,8 +71,8 @@ class _Converter:
             _check_apart(str(task.root), self._scratch.folder)
         if not whole.rows:
             raise InvalidArgumentError(f"{whole.files.location} holds no rows; check the path")
-        if conversion.reading.missing_chunks == "fill" and isinstance(whole, NativeStore):
-            task.note(idle_fill(whole))
+        if conversion.reading.missing_chunks == "fill" and whole.has_commits:
+            task.note(idle_fill(whole.files.location))
         wanted = list(conversion.arrays or whole.arrays)
         self._store = store = whole.for_arrays(wanted)
         # Subsets and items count the store's own rows, which a view such as `acts[*]` does not.

@@ -1,5 +1,6 @@
 """Reads the selected rows of a store in stored order, passing over each chunk once."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -7,10 +8,13 @@ import numpy as np
 
 from actfeed_proto.errors import LimitError
 from actfeed_proto.spelling import option
-from actfeed_storage.dtypes import DTYPES, Array, Ids
+from actfeed_storage.dtypes import Array, Ids
+from actfeed_storage.format.arrays import ArrayInfo
+from actfeed_storage.read.chunks import ChunkReader
+from actfeed_storage.read.scan import SERIAL, Scan
 from actfeed_storage.selection import Selection
 from actfeed_storage.sizes import format_size
-from actfeed_storage.store import ArrayInfo, ChunkReader, Store
+from actfeed_storage.store import Store
 
 SOURCE_ROW = "source_row"
 
@@ -57,44 +61,25 @@ class SelectedRows:
         self.piece_rows = max(1, min(_MOST_PIECE_ROWS, piece_bytes // row_bytes))
         self.spare_bytes = free - min(free // 3, _MOST_QUEUED_BYTES)
         """What is left of `memory` beside the chunks being read and the pieces being written."""
-        self._cursors = {name: _Cursor(reader, self.piece_rows) for name, reader in readers.items()}
+        self._readers = readers
+        self._scans: dict[str, Scan] = {}
+        self._position = -1
 
     def read(self, start: int, stop: int) -> Iterator[dict[str, Array]]:
         """Entries `start` to `stop` of the selection, `piece_rows` at a time."""
-        for first in range(start, stop, self.piece_rows):
-            ids = self._selection.select(np.arange(first, min(stop, first + self.piece_rows)))
-            rows = {name: cursor.take(ids) for name, cursor in self._cursors.items()}
+        for first, ids in zip(itertools.count(start, self.piece_rows), self._ids(start, stop)):
+            # Scans outlive a call, because one chunk can hold the rows of many calls.
+            if first != self._position:
+                self._scans = {name: self._scan(r, first) for name, r in self._readers.items()}
+            self._position = -1  # A scan that fails cannot go on.
+            rows = {name: scan.take(ids) for name, scan in self._scans.items()}
+            self._position = first + len(ids)
             yield rows | {SOURCE_ROW: ids} if self._origin else rows
 
+    def _ids(self, start: int, stop: int) -> Iterator[Ids]:
+        for first in range(start, stop, self.piece_rows):
+            yield self._selection.select(np.arange(first, min(stop, first + self.piece_rows)))
 
-class _Cursor:
-    """Keeps the chunks that it read last, since a chunk can be far larger than a piece."""
-
-    def __init__(self, reader: ChunkReader, piece_rows: int) -> None:
-        self._reader = reader
-        self._most_chunks = -(-piece_rows // reader.info.chunk_rows)
-        self._data: Array | None = None
-        self._chunks = np.empty(0, np.int64)
-
-    def take(self, ids: Ids) -> Array:
-        """A copy of the rows `ids`, which ascend."""
-        info = self._reader.info
-        if self._data is None:
-            self._data = np.empty((self._most_chunks, info.chunk_bytes), np.uint8)
-        rows = np.empty((len(ids), *info.row_shape), DTYPES[info.dtype])
-        chunks, within = np.divmod(ids, info.chunk_rows)
-        done = 0
-        while done < len(ids):
-            slots = np.searchsorted(self._chunks, chunks[done:])
-            held = np.append(self._chunks, -1)[slots] == chunks[done:]
-            count = len(held) if held.all() else int(held.argmin())
-            if count:
-                places = slots[:count] * info.chunk_rows + within[done : done + count]
-                np.take(info.from_bytes(self._data), places, 0, rows[done : done + count], "clip")
-                done += count
-            else:
-                wanted = np.unique(chunks[done:])[: self._most_chunks]
-                self._chunks = wanted[:0]  # A read that fails leaves nothing of use.
-                self._reader.read(wanted.tolist(), list(self._data[: len(wanted)]))
-                self._chunks = wanted
-        return rows
+    def _scan(self, reader: ChunkReader, start: int) -> Scan:
+        ids, piece_bytes = self._ids(start, self.count), self.piece_rows * reader.info.row_bytes
+        return Scan.of_ids(reader, ids, self.count - start, SERIAL, piece_bytes)

@@ -2,7 +2,7 @@
 
 A run's file is its places as int64, and then its records. A record is 64-bit words: the place,
 the row of every array, and a checksum. The new store's own checksums are made later, and would
-vouch for a row that was damaged here.
+not show a row that was damaged here.
 """
 
 import math
@@ -13,10 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from actfeed_proto.errors import CorruptDataError
-from actfeed_storage.dtypes import Array, Ids, as_bytes
+from actfeed_storage.dtypes import Array, Ids, Words, as_bytes
+from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.io.durable import partial_path, sync_folder
-from actfeed_storage.order.permutation import Words
-from actfeed_storage.store import ArrayInfo
 
 _WORD = 8
 _SALT = np.uint64(0x9E37_79B9_7F4A_7C15)  # So that a record of zeros fails its checksum.

@@ -14,10 +14,10 @@ import numpy as np
 from actfeed_storage.convert.rows import SelectedRows
 from actfeed_storage.convert.runs import Records, Run, merge
 from actfeed_storage.convert.scratch import RUN, Plan, Scratch
-from actfeed_storage.dtypes import Array
+from actfeed_storage.dtypes import Array, Words
 from actfeed_storage.importers.task import Progress
 from actfeed_storage.order import ORDER_VERSION
-from actfeed_storage.order.permutation import Permutation, Words, derive_key
+from actfeed_storage.order.permutation import Permutation, derive_key
 from actfeed_storage.write.team import Team, together
 
 _PURPOSE = 0xC0  # Sets this order apart from those of a feed with the same seed.
@@ -85,18 +85,18 @@ class Shuffler:
     def _ensure(self, span: range) -> Iterator[int]:
         """Write the run of `span` unless it is there. Yields the rows dealt with, as it goes."""
         run = self._run(span)
-        parts = self._divide(span) if len(span) > self._plan.run_rows else []
+        inner = self._divide(span) if len(span) > self._plan.run_rows else []
         if run.path.exists():
             yield len(span)
-        elif parts:
-            for part in parts:
-                yield from self._ensure(part)
-            run.write(self._merge(list(map(self._run, parts)), 0, self._rows.count))
+        elif inner:
+            for smaller in inner:
+                yield from self._ensure(smaller)
+            run.write(self._merge(list(map(self._run, inner)), 0, self._rows.count))
         else:
             run.write(self._sorted(span))
             yield len(span)
-        for part in parts:  # So the runs never take much more room than the rows themselves.
-            self._run(part).path.unlink(missing_ok=True)
+        for smaller in inner:  # So the runs never take much more room than the rows themselves.
+            self._run(smaller).path.unlink(missing_ok=True)
 
     def _sorted(self, span: range) -> Iterator[Words]:
         places = self._order.inverse(np.arange(span.start, span.stop))

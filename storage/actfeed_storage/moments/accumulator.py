@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.dtypes import DTYPES, Array, first_nonfinite_row, is_float
-from actfeed_storage.store import ArrayInfo
+from actfeed_storage.format.arrays import ArrayInfo
 
 Floats = NDArray[np.float64]
 
 _PIECE = 96 << 10  # Elements widened at a time, so that every pass stays in the processor's cache.
-_GROUP_ROWS = 1024  # Over this many close 16-bit values, sums and their products are exact.
+# float64 sums this many 16-bit values of like size, and their squares, with no rounding. So the
+# subtraction that gives a group's variance loses nothing.
+_GROUP_ROWS = 1024
 _HALF_BITS = np.int32(-0x7000_2000)  # 0x8FFFE000: a float16's three fields inside a float32.
 _HALF_SCALE = 2.0**112  # What the two types' exponent biases differ by.
 _DOT_ELEMENTS = 8192  # Longer dot products wake the BLAS library's threads.
@@ -145,7 +147,7 @@ def _scaled_down(halves: Array, bits: NDArray[np.int32]) -> Array:
 
 
 def _widen(piece: Array, out: Floats) -> None:
-    if piece.itemsize == 1 and is_float(piece.dtype.name):  # Their own casts are ten times slower.
+    if piece.itemsize == 1 and is_float(piece.dtype.name):  # A table is ten times as fast.
         _byte_values(piece.dtype.name).take(piece.view(np.uint8), out=out, mode="clip")
     else:
         np.copyto(out, piece)

@@ -14,13 +14,14 @@ from pathlib import Path
 
 from actfeed_proto.errors import Error
 from actfeed_storage.files import Files
+from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.io.durable import replace_file
 from actfeed_storage.local_files import LocalFiles
 from actfeed_storage.manifest import Manifest
 from actfeed_storage.moments.accumulator import Accumulator
 from actfeed_storage.native import NativeStore
 from actfeed_storage.selection import Prefix, Selection
-from actfeed_storage.store import ArrayInfo, Store
+from actfeed_storage.store import Store
 from actfeed_storage.user_cache import user_cache_folder
 
 _VERSION = 1
@@ -84,7 +85,7 @@ def _whole_key(files: Files, manifest: Manifest, name: str) -> str:
 
 
 def _places(store: Store, name: str, key: str) -> Iterator[tuple[Files, str]]:
-    if isinstance(store, NativeStore):
+    if store.has_commits:
         yield store.files, f"{name}/{_GATHERED}{key}"
         yield store.files, f"{name}/{_COMPUTED}/{key}"
     if folder := user_cache_folder(_COMPUTED):
@@ -92,7 +93,7 @@ def _places(store: Store, name: str, key: str) -> Iterator[tuple[Files, str]]:
 
 
 def _store_folder(store: Store, name: str) -> Path | None:
-    if isinstance(store, NativeStore) and isinstance(store.files, LocalFiles):
+    if store.has_commits and isinstance(store.files, LocalFiles):
         folder = store.files.root / name
         with contextlib.suppress(OSError):
             # Root could write anywhere, so go by what the owner and the mode say.

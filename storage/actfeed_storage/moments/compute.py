@@ -1,22 +1,25 @@
 """The moments of a selection's rows, or of a seeded sample of them."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.dtypes import Array, Ids
+from actfeed_storage.dtypes import Ids
+from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.hashing import unit_hash
 from actfeed_storage.moments.accumulator import Accumulator, Moments
 from actfeed_storage.moments.cache import moments_key, recall, remember
 from actfeed_storage.order.permutation import derive_key
+from actfeed_storage.read.scan import SERIAL, Scan, ScanOptions
 from actfeed_storage.selection import Selection
-from actfeed_storage.store import ChunkReader, Store
+from actfeed_storage.store import Store
 
 _PLAN_ROWS = 1 << 16
-_READ_BYTES = 4 << 20
-_READ_CHUNKS = 1024
+_SUM_BYTES = 4 << 20
+_SUM_CHUNKS = 1024
 
 
 def cached_moments(
@@ -41,6 +44,7 @@ def compute_moments(
     sample: int | None = None,
     seed: int = 0,
     progress: Callable[[int, int], None] | None = None,
+    options: ScanOptions = SERIAL,
 ) -> Moments:
     """The moments of `selection` in the first `rows` rows, or of `sample` rows drawn from it.
 
@@ -52,19 +56,21 @@ def compute_moments(
     sampling = _sampling(rows, selection, sample, seed)
     total = sampling[0] if sampling else selection.count
     accumulator = Accumulator(store.array(name))
-    for piece in _gather(store.reader(name), _row_ids(selection, sampling)):
-        accumulator.add(piece)
-        if progress:
-            progress(accumulator.rows, total)
+    with Scan.of_ids(store.reader(name), _row_ids(selection, sampling), total, options) as scan:
+        for ids in _summed_together(_row_ids(selection, sampling), accumulator.info):
+            accumulator.add(scan.take(ids))
+            if progress:
+                progress(accumulator.rows, total)
+    options.confirm()
     moments = accumulator.result(sampled=sampling is not None)
     remember(store, name, moments_key(store, name, selection, sampling), accumulator)
     return moments
 
 
 def moments_bytes(store: Store, name: str) -> int:
-    """The most memory that `compute_moments` takes."""
+    """The most memory that `compute_moments` takes, besides what its options allow."""
     reader = store.reader(name)
-    buffers = 3 * max(_READ_BYTES, reader.info.chunk_bytes) + reader.scratch_bytes
+    buffers = 3 * max(_SUM_BYTES, reader.info.chunk_bytes) + reader.scratch_bytes
     sums = 8 * (
         16 * math.prod(reader.info.row_shape) + 2048 * math.prod(reader.info.row_shape[:-1])
     )
@@ -97,21 +103,11 @@ def _row_ids(selection: Selection, sampling: tuple[int, int] | None) -> Iterator
         yield selection.select(ranks)
 
 
-def _gather(reader: ChunkReader, plans: Iterator[Ids]) -> Iterator[Array]:
-    """The rows with these ids, from just the chunks that hold them."""
-    info = reader.info
-    room = max(1, min(_READ_CHUNKS, _READ_BYTES // info.chunk_bytes))
-    step = max(1, _READ_BYTES // info.row_bytes)
-    buffers = np.empty((room, info.chunk_bytes), np.uint8)
-    held: list[int] = []
+def _summed_together(plans: Iterator[Ids], info: ArrayInfo) -> Iterator[Ids]:
+    """Sums round by where they are cut, and feeds must be normalised alike in every release."""
+    most = max(1, min(_SUM_CHUNKS, _SUM_BYTES // info.chunk_bytes))
+    step = max(1, _SUM_BYTES // info.row_bytes)
     for ids in plans:
-        chunks, slots = np.unique(ids // info.chunk_rows, return_inverse=True)
-        places = slots % room * info.chunk_rows + ids % info.chunk_rows
-        for first in range(0, len(chunks), room):
-            wanted = chunks[first : first + room].tolist()
-            if wanted != held:  # A chunk may be longer than a plan.
-                reader.read(wanted, list(buffers[: len(wanted)]))
-                held = wanted
-            low, high = np.searchsorted(slots, [first, first + room])
-            for start in range(low, high, step):
-                yield info.from_bytes(buffers).take(places[start : min(high, start + step)], axis=0)
+        firsts = np.flatnonzero(np.diff(ids // info.chunk_rows, prepend=-1))[::most]
+        for low, high in itertools.pairwise([*firsts, len(ids)]):
+            yield from (ids[at : min(high, at + step)] for at in range(low, high, step))

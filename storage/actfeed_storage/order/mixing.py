@@ -1,4 +1,4 @@
-"""How well an order mixes: the parts of the store that a batch draws on, against a full shuffle."""
+"""How well an order mixes: how much of the store a batch draws on, against a full shuffle."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -57,9 +57,10 @@ def expected_stretches(selection: Selection, batch_size: int) -> float:
     starts = sample_rows(selection) // STRETCH_ROWS * STRETCH_ROWS
     sizes = selection.rank(starts + STRETCH_ROWS) - selection.rank(starts)
     fewer, more = np.minimum(sizes, batch_size), np.maximum(sizes, batch_size)
-    # The hypergeometric chance that a stretch is missed, with its middle factor for every factor.
+    # The chance that no draw hits a stretch is a product of `fewer` slowly falling factors. The
+    # middle one raised to that power is very close to it, and needs no loop.
     missed = np.maximum(0, 1 - more / (selection.count - (fewer - 1) / 2)) ** fewer
-    # A stretch is sampled in proportion to its rows, so each sample stands for `1 / size` of one.
+    # The samples are rows, so a stretch turns up in proportion to its size. Dividing undoes that.
     return float(selection.count * np.mean((1 - missed) / sizes))
 
 

@@ -6,33 +6,19 @@ import cachetools
 import numpy as np
 from numpy.typing import NDArray
 
-from actfeed_storage.dtypes import Ids
-
-Words = NDArray[np.uint64]
+from actfeed_storage.dtypes import Ids, Words
+from actfeed_storage.hashing import FIRST_FACTOR, GOLDEN, SECOND_FACTOR, mix
 
 _TABLE_BITS = 20
 _ROUNDS = 6
 _PIECE = 1 << 14  # Keeps a round's temporaries in the processor's cache.
-_GOLDEN = np.uint64(0x9E37_79B9_7F4A_7C15)
-_FIRST = np.uint64(0xBF58_476D_1CE4_E5B9)
-_SECOND = np.uint64(0x94D0_49BB_1331_11EB)
-
-
-def mix(words: Words) -> Words:
-    """The SplitMix64 finaliser, in place: a bijection that spreads each bit over all 64."""
-    words ^= words >> np.uint64(30)
-    words *= _FIRST
-    words ^= words >> np.uint64(27)
-    words *= _SECOND
-    words ^= words >> np.uint64(31)
-    return words
 
 
 def derive_key(*parts: int) -> int:
     """One key from several numbers. They are mixed, so (seed 1, epoch 0) is not (0, 1)."""
     key = np.zeros(1, np.uint64)
     for part in parts:
-        key = mix((key + _GOLDEN) ^ np.uint64(part % (1 << 64)))
+        key = mix((key + GOLDEN) ^ np.uint64(part % (1 << 64)))
     return int(key[0])
 
 
@@ -80,9 +66,9 @@ class Permutation:
         for number in rounds:
             side = number % 2
             noise = halves[1 - side] + keys[number]
-            noise *= _FIRST
+            noise *= FIRST_FACTOR
             noise ^= noise >> np.uint64(32)
-            noise *= _SECOND
+            noise *= SECOND_FACTOR
             noise >>= np.uint64(64 - widths[side])
             halves[side] ^= noise
         joined: Words = halves[0] | (halves[1] << np.uint64(widths[0]))
@@ -91,7 +77,7 @@ class Permutation:
 
 def _stream(count: int, key: int) -> Words:
     words = np.arange(1, count + 1, dtype=np.uint64)
-    words *= _GOLDEN
+    words *= GOLDEN
     words += np.uint64(key)
     return mix(words)
 

@@ -1,29 +1,14 @@
 """The shuffle settings, and how the defaults are filled in."""
 
-import operator
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_proto.spelling import option
+from actfeed_storage.base.arguments import MAX_COUNT
+from actfeed_storage.base.arguments import whole_number as whole_number
 
 DEFAULT_LANES = 8
 MAX_LANES = 1024
-MAX_COUNT = (1 << 56) - 1
-
-
-def whole_number(name: str, value: object, least: int, most: int = MAX_COUNT) -> int:
-    """`value` as a Python int within bounds, or an error that names it."""
-    try:
-        number = None if isinstance(value, bool | np.bool_) else operator.index(value)  # type: ignore[arg-type]
-    except TypeError:
-        number = None
-    if number is None or not least <= number <= most:
-        bounds = f"of at least {least}" if most >= MAX_COUNT else f"from {least} to {most:,}"
-        raise InvalidArgumentError(f"{option(name)} ({value!r}) must be an integer {bounds}")
-    return number
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from actfeed_storage.dtypes import Bytes, Ids
+from actfeed_storage.dtypes import Array, Bytes, Ids
+from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.kernels.rows import copy_rows
-from actfeed_storage.store import ChunkReader
+from actfeed_storage.read.chunks import ChunkReader
 
+_SCRATCH_BYTES = 1 << 20
 _CUT_ROWS = 1 << 14  # Bounds the temporaries of cutting, whatever the number of ids.
 
 
@@ -31,10 +33,28 @@ def take(
     """
     info = reader.info
     numbers = ascending // info.chunk_rows
-    is_first = np.diff(numbers, prepend=-1) > 0
-    chunks = numbers[is_first]
+    chunks = numbers[np.diff(numbers, prepend=-1) > 0]
     buffers = scratch[: len(chunks) * info.chunk_bytes].reshape(len(chunks), info.chunk_bytes)
     nbytes = reader.read(chunks.tolist(), list(buffers))
-    sources = ascending + (np.cumsum(is_first) - 1 - numbers) * info.chunk_rows
-    copy_rows(buffers.reshape(-1, info.row_bytes), sources, out, places)
+    pick_rows(info, chunks, buffers, ascending, out, places)
     return len(chunks), nbytes
+
+
+def take_rows(reader: ChunkReader, ids: Ids) -> Array:
+    """The rows `ids`, given in any order and shape, for a caller with no memory budget."""
+    info, places = reader.info, np.argsort(ids, axis=None)
+    ascending, most = ids.reshape(-1)[places], max(1, _SCRATCH_BYTES // info.chunk_bytes)
+    out = np.empty((ids.size, info.row_bytes), np.uint8)
+    scratch = np.empty(most * info.chunk_bytes, np.uint8)
+    for group in chunk_groups(ascending, info.chunk_rows, most):
+        take(reader, ascending[group], out, places[group], scratch)
+    return info.from_bytes(out).reshape(*ids.shape, *info.row_shape)
+
+
+def pick_rows(
+    info: ArrayInfo, chunks: Ids, data: Bytes, ids: Ids, out: Bytes, places: Ids | None
+) -> None:
+    """Write the rows `ids` to `out[places]`, from `data`, which holds the ascending `chunks`."""
+    numbers = ids // info.chunk_rows
+    sources = ids + (chunks.searchsorted(numbers) - numbers) * info.chunk_rows
+    copy_rows(data.reshape(-1, info.row_bytes), sources, out, places)

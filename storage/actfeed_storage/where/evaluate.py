@@ -3,21 +3,24 @@
 import functools
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 
 import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.dtypes import DTYPES, Array
+from actfeed_storage.dtypes import Array
+from actfeed_storage.format.arrays import ROW_ID
 from actfeed_storage.hashing import unit_hash
 from actfeed_storage.order.permutation import derive_key
+from actfeed_storage.read.scan import SERIAL, Scan, ScanOptions
 from actfeed_storage.selection import Selection, from_bits
-from actfeed_storage.store import ROW_ID, ChunkReader, Store
+from actfeed_storage.store import Store
 from actfeed_storage.where import arithmetic
 from actfeed_storage.where.median import median, median_passes
 from actfeed_storage.where.parse import COMPARISONS, Node, Number, parse
 
 _FIXED_BYTES = 5 << 20  # The longest filter's tree and lists, and a median's histograms.
-_COLUMN_BYTES = 32  # For a row of a column: as read, joined to a remainder, and widened.
+_COLUMN_BYTES = 32  # For a row of a column: in its chunks, copied out of them, and widened.
 _VALUE_BYTES = 64  # For a row of an intermediate value, which at worst is a Python integer.
 _STRETCH_ROWS = 1 << 16  # More would fall out of the processor's cache.
 
@@ -44,13 +47,18 @@ def where_bytes(rows: int, store: Store | None = None, expression: str | None = 
     """
     readers = map(store.reader, where_columns(store, expression)) if store and expression else ()
     chunks = sum(3 * reader.info.chunk_bytes + reader.scratch_bytes for reader in readers)
-    # The mask, its counts, and the ids and ranks of a sparse result; then what converts them.
+    # A result is a bit a row and as much again in running counts. A sparse one is then turned
+    # into ids, which with their ranks take as much once more, and some temporaries.
     result, converting = rows * 17 // 32, 96 * min(rows // 64, 1 << 18)
     return _FIXED_BYTES + chunks + result + max(converting, _work_bytes(rows))
 
 
 def evaluate_where(
-    store: Store, expression: str, rows: int, progress: Callable[[int, int], None] | None = None
+    store: Store,
+    expression: str,
+    rows: int,
+    progress: Callable[[int, int], None] | None = None,
+    options: ScanOptions = SERIAL,
 ) -> Selection:
     """Those of the first `rows` rows that pass the filter.
 
@@ -69,58 +77,43 @@ def evaluate_where(
     total = rows * (1 + sum(median_passes(readers[name].info.dtype) for name in middles))
     done = 0
 
-    def stretches(names: set[str], row_bytes: int) -> Iterator[Columns]:
+    def stretches(names: set[str], row_bytes: int) -> Iterator[tuple[int, Columns]]:
         nonlocal done
         step = min(_STRETCH_ROWS, 1 << ((_work_bytes(rows) // row_bytes).bit_length() - 1))
-        cursors = {name: _Cursor(readers[name]) for name in names - {ROW_ID}}
-        for start in range(0, rows, step):
-            count = min(step, rows - start)
-            stretch = {name: cursor.take(count) for name, cursor in cursors.items()}
-            if ROW_ID in names:
-                stretch[ROW_ID] = np.arange(start, start + count)
-            yield stretch
-            done += count
-            if progress:
-                progress(done, total)
+        with ExitStack() as stack:
+            scans = {}
+            for name in (stored := names - {ROW_ID}):
+                share, own = options.shared_by(len(stored)), step * readers[name].info.row_bytes
+                scans[name] = stack.enter_context(Scan.of_first(readers[name], rows, share, own))
+            for start in range(0, rows, step):
+                ids = range(start, min(rows, start + step))
+                stretch = {name: scan.take(ids).reshape(-1) for name, scan in scans.items()}
+                if ROW_ID in names:
+                    stretch[ROW_ID] = np.arange(ids.start, ids.stop)
+                yield len(ids), stretch
+                done += len(ids)
+                if progress:
+                    progress(done, total)
 
     def scan(name: str) -> Iterator[Array]:
-        return (stretch[name] for stretch in stretches({name}, 2 * _COLUMN_BYTES))
+        return (stretch[name] for _, stretch in stretches({name}, 2 * _COLUMN_BYTES))
 
     packed, filled = np.zeros(-(-rows // 64) * 8, np.uint8), 0
     with np.errstate(all="ignore"):
         medians = {n: median(readers[n].info.dtype, functools.partial(scan, n)) for n in middles}
         condition = _compile(tree, medians)
-        used = used or {ROW_ID}  # A filter of constants takes its length from this.
-        for stretch in stretches(used, _COLUMN_BYTES * len(used) + _VALUE_BYTES * (tree.depth + 1)):
-            count = len(next(iter(stretch.values())))
+        row_bytes = _COLUMN_BYTES * len(used) + _VALUE_BYTES * (tree.depth + 1)
+        for count, stretch in stretches(used, row_bytes):
             passed = condition({name: arithmetic.widen(v) for name, v in stretch.items()})
             bits = np.packbits(np.broadcast_to(passed, count), bitorder="little")
             packed[filled : filled + len(bits)] = bits
             filled += len(bits)
+    options.confirm()
     return from_bits(packed)
 
 
 def _work_bytes(rows: int) -> int:
     return min(max(64 * rows, 1 << 20), 16 << 20)
-
-
-class _Cursor:
-    """Reads a column from its start, each chunk once, however stretches and chunks line up."""
-
-    def __init__(self, reader: ChunkReader) -> None:
-        self._reader = reader
-        self._read = 0
-        self._held = np.empty(0, DTYPES[reader.info.dtype])
-
-    def take(self, count: int) -> Array:
-        if count > len(self._held):
-            stop = self._read + count - len(self._held)
-            stop = min(self._reader.rows, stop + -stop % self._reader.info.chunk_rows)
-            fresh = self._reader.read_rows(self._read, stop).reshape(-1)
-            self._held = np.concatenate([self._held, fresh]) if len(self._held) else fresh
-            self._read = stop
-        values, self._held = self._held[:count], self._held[count:]
-        return values
 
 
 def _compile(node: Node, medians: Mapping[str, Number]) -> Callable[[Columns], Array]:

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from actfeed_proto.errors import InvalidArgumentError, LimitError, NotFoundError
+from actfeed_storage.base.arguments import listing
 from actfeed_storage.dtypes import is_float
-from actfeed_storage.store import ROW_ID, ArrayInfo, Store, listing
+from actfeed_storage.format.arrays import ROW_ID, ArrayInfo
+from actfeed_storage.store import Store
 from actfeed_storage.where.tokens import Token, refusal, tokenize
 
 MAX_LENGTH = 65_536

@@ -1,0 +1,1 @@
+"""Types, sizes and hashes, which every other folder may use."""
