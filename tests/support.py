@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,8 @@ def rows_for(ids, width=16):
 
 def write_store(path, rows=1000, width=16, *, mode="x", **options):
     """Add `rows` rows of `x` (see `rows_for`) and `token` (the row id modulo 997)."""
-    options = {"chunk_rows": 16, "shard_rows": 4096, **options}
+    if mode != "a" or not Path(path, "zarr.json").exists():  # A store keeps its own layout.
+        options = {"chunk_rows": 16, "shard_rows": 4096, **options}
     with actfeed.Writer(path, mode, **options) as writer:
         ids = np.arange(writer.num_rows, writer.num_rows + rows)
         writer.append({"x": rows_for(ids, width), "token": (ids % 997).astype(np.int32)})

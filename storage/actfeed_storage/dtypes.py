@@ -41,12 +41,12 @@ def bits_name(name: str) -> str:
     return f"uint{8 * DTYPES[name].itemsize}" if name in _UNKNOWN_TO_ZARR else name
 
 
-def float_name(dtype: object) -> str:
+def float_name(dtype: object, what: str = "dtype") -> str:
     """The name of a float type given as text, a NumPy type or a torch type."""
     name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
     if not is_float(name):
         raise InvalidArgumentError(
-            f"{option('dtype')} {name!r} is not a floating-point type; "
+            f"{option(what)} {name!r} is not a floating-point type; "
             f"use one of {', '.join(_FIRST_NONFINITE)}"
         )
     return name

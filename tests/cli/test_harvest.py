@@ -119,6 +119,7 @@ def test_a_dataset_of_token_ids_is_streamed(folder, tmp_path, monkeypatch):
     assert_same_store(tmp_path / "s", folder / "whole")
 
 
+@pytest.mark.filterwarnings("always::actfeed_proto.errors.ActfeedWarning")
 def test_dataset_options_that_have_no_effect_say_so(folder, tmp_path):
     datasets.Dataset.from_dict({"text": ["w5"]}).save_to_disk(tmp_path / "data")
     command = [*arguments(folder, tmp_path / "s"), "--overwrite", "--max-rows", "1"]
@@ -169,3 +170,10 @@ def test_a_models_own_code_is_not_run_unasked(folder, tmp_path):
     )
     assert "--trust-remote-code" in outcome.err
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_wrong_model_type_names_its_own_flag(folder, tmp_path):
+    corpus = ["--text", tmp_path / "a.txt"]
+    corpus[1].write_text("w5")
+    outcome = run_cli(*arguments(folder, tmp_path / "s"), *corpus, "--model-dtype=int8")
+    assert "--model-dtype 'int8' is not" in outcome.err

@@ -176,3 +176,14 @@ def test_the_command_names_its_own_flags(daemon, flag):
     outcome = run_cli("tune", "acts", "--server", daemon.address, flag)
     assert outcome.code
     assert flag.split("=")[0] in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [("--max-memory=x", "--max-memory ('x')"), ("--seconds=0.01", "one or more with --array")],
+)
+def test_the_command_names_flags_even_in_a_daemons_errors(tmp_path, flag, message):
+    with actfeed.Writer(tmp_path / "s") as writer:
+        writer.append({"x": torch.ones(300, 4), "y": torch.ones(300, 4)})
+    arrays = ["--array=x"] * ("memory" in flag)
+    assert message in run_cli("tune", tmp_path / "s", flag, *arrays).err

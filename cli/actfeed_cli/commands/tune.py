@@ -4,7 +4,10 @@ import dataclasses
 import json
 import os
 import pkgutil
+import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -12,7 +15,8 @@ from typer import Argument, Option
 import actfeed
 from actfeed_cli import feed_options as options
 from actfeed_cli.terminal import console, progress_bar, table
-from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.errors import Error, InvalidArgumentError
+from actfeed_proto.spelling import option
 
 
 def command(
@@ -47,7 +51,8 @@ def command(
     """Time a doubling range of batch sizes, and recommend one."""
     from actfeed_storage.sizes import format_size
 
-    with progress_bar("Timing batch sizes", hidden=not sys.stderr.isatty()) as progress:
+    bar = progress_bar("Timing batch sizes", hidden=not sys.stderr.isatty())
+    with _daemon_errors_with_flags(), bar as progress:
         tuning = actfeed.tune_batch_size(
             store,
             min_size=min_size,
@@ -77,6 +82,17 @@ def command(
     out.print(table(("Batch size", "Rows a second", "Memory"), lines))
     out.print(f"\nRecommended: {tuning.recommended}, the smallest within 5% of the fastest.")
     out.print(f"Memory {'cut' if tuning.memory_limited else 'did not cut'} the search short.")
+
+
+@contextmanager
+def _daemon_errors_with_flags() -> Iterator[None]:
+    """A daemon is another process, so it names a feed's arguments as Python spells them."""
+    try:
+        yield
+    except Error as error:
+        named = r"(?<= )(?:arrays|where|subset)=(?![^\s,;)])"
+        error.args = (re.sub(named, lambda found: option(found[0]), str(error)),)
+        raise
 
 
 def _imported(name: str) -> Any:

@@ -81,7 +81,8 @@ def tune_batch_size(
         sizes = [allowed[0] << n for n in range((allowed[-1] // allowed[0]).bit_length())]
         footprint = Footprint.of(probe)
         cap = free_gpu_memory(footprint.device) if footprint.device else available_memory()
-        cap = cap if max_memory is None else min(cap, parse_size(max_memory, "max_memory"))
+        if max_memory is not None:
+            cap = min(cap, parse_size(max_memory, option("max_memory")))
         meter = _Meter(footprint.device)
         for size in sizes:
             if progress:

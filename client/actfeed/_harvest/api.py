@@ -117,7 +117,7 @@ def harvest(
     tokenizer_revision = revision if tokenizer is None else None
     if not isinstance(model, torch.nn.Module):
         name = os.fspath(model)
-        precision = None if model_dtype is None else float_name(model_dtype)
+        precision = None if model_dtype is None else float_name(model_dtype, "model_dtype")
         model = models.load_model(name, revision, precision, trust_remote_code)
         commit = models.cached_commit(name, revision)
         device = "auto" if device is None else device
