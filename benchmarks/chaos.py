@@ -94,7 +94,7 @@ def run_chaos(folder: Path, faults: int, seed: int) -> Outcome:
     rng.shuffle(plan)
     store = write_store(folder / "acts.zarr", _ROWS, 64)
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["actfeed._feed.feed"])
+    context.set_forkserver_preload(["actfeed._torch.feed"])
     with contextlib.ExitStack() as stack:
         daemons = [stack.enter_context(DaemonProcess(store, "--memory", "8MiB")) for _ in range(2)]
         pipes = []

@@ -64,7 +64,7 @@ def _client(address: str, seed: int, pipe: Connection) -> None:
 @contextlib.contextmanager
 def _clients(address: str) -> Iterator[list[Connection]]:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["actfeed._feed.feed"])
+    context.set_forkserver_preload(["actfeed._torch.feed"])
     pipes = []
     for seed in range(_CLIENTS):
         ours, theirs = context.Pipe()

@@ -274,7 +274,7 @@ def _settled(daemon: DaemonProcess, start: Level) -> list[Result]:
 
 def run(plan: Plan) -> list[Result]:
     # Clients fork from a process that has imported torch once, and has never used gRPC.
-    _context.set_forkserver_preload(["actfeed._feed.feed", "tests.daemons", "tests.support"])
+    _context.set_forkserver_preload(["actfeed._torch.feed", "tests.daemons", "tests.support"])
     pieces = -(-4 * plan.memory // (4 * WIDTH * _PIECE_ROWS))  # Four times the budget.
     with tempfile.TemporaryDirectory() as folder:
         store = Path(folder, "acts.zarr")

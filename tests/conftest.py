@@ -7,7 +7,7 @@ import torch
 from hypothesis import settings
 
 import actfeed
-import actfeed._feed.workers  # Turns off gRPC's fork handlers before a daemon starts here.
+import actfeed._torch.workers  # Turns off gRPC's fork handlers before a daemon starts here.
 from tests.daemons import serve
 from tests.support import write_store
 

@@ -14,7 +14,7 @@ LOOPBACK = socket.if_indextoname(1)
 
 
 def forkserver():
-    modules = ["actfeed._feed.mixture", "actfeed._checkpoint", "torch._dynamo", "pytest"]
+    modules = ["actfeed._torch.mixture", "actfeed._torch.checkpoint", "torch._dynamo", "pytest"]
     multiprocessing.set_forkserver_preload(modules)
     return "forkserver"
 

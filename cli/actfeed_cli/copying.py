@@ -24,7 +24,7 @@ def start_task(
     overwrite: bool,
 ) -> "Task":
     """Under torchrun this joins the other ranks, and only rank 0 reports."""
-    from actfeed._team import current_team
+    from actfeed._torch.team import current_team
     from actfeed_storage.importers.task import Task
     from actfeed_storage.io.durable import local_root
     from actfeed_storage.write.rows import WriteOptions

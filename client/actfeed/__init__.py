@@ -11,32 +11,32 @@ from actfeed_proto.errors import Error
 if TYPE_CHECKING:
     from actfeed._batch_size.suggest import suggest_batch_size
     from actfeed._batch_size.tune import tune_batch_size
-    from actfeed._buffer import TensorBuffer
-    from actfeed._column import add_column
-    from actfeed._feed.aligned import Aligned
-    from actfeed._feed.feed import Feed
-    from actfeed._feed.mixture import Mixture
-    from actfeed._feed.normalize import Factors
     from actfeed._harvest.api import harvest
-    from actfeed._pieces import Pieces
     from actfeed._remote.credentials import TLS
     from actfeed._text import text_around
-    from actfeed._writer import Writer
+    from actfeed._torch.aligned import Aligned
+    from actfeed._torch.buffer import TensorBuffer
+    from actfeed._torch.factors import Factors
+    from actfeed._torch.feed import Feed
+    from actfeed._torch.mixture import Mixture
+    from actfeed._torch.pieces import Pieces
+    from actfeed._write.column import add_column
+    from actfeed._write.writer import Writer
     from actfeed_storage.moments.accumulator import Moments
     from actfeed_storage.order.shuffle import Window
 
 _MODULES = {
-    "Aligned": "actfeed._feed.aligned",
-    "Factors": "actfeed._feed.normalize",
-    "Feed": "actfeed._feed.feed",
-    "Mixture": "actfeed._feed.mixture",
+    "Aligned": "actfeed._torch.aligned",
+    "Factors": "actfeed._torch.factors",
+    "Feed": "actfeed._torch.feed",
+    "Mixture": "actfeed._torch.mixture",
     "Moments": "actfeed_storage.moments.accumulator",
-    "Pieces": "actfeed._pieces",
+    "Pieces": "actfeed._torch.pieces",
     "TLS": "actfeed._remote.credentials",
-    "TensorBuffer": "actfeed._buffer",
+    "TensorBuffer": "actfeed._torch.buffer",
     "Window": "actfeed_storage.order.shuffle",
-    "Writer": "actfeed._writer",
-    "add_column": "actfeed._column",
+    "Writer": "actfeed._write.writer",
+    "add_column": "actfeed._write.column",
     "harvest": "actfeed._harvest.api",
     "suggest_batch_size": "actfeed._batch_size.suggest",
     "text_around": "actfeed._text",

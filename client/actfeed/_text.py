@@ -7,11 +7,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from actfeed._feed.arguments import warn
-from actfeed._harvest.models import load_tokenizer, origin
-from actfeed._harvest.vocabulary import disputed_ids
-from actfeed._remote.source import Source
-from actfeed._tensors import to_numpy
+from actfeed._core.arguments import warn
+from actfeed._core.arrays import to_numpy
+from actfeed._core.mix import MixSource
+from actfeed._core.steps import Steps, source_of
+from actfeed._core.store import StoreSource
+from actfeed._core.zip import ZipSource
+from actfeed._hub import disputed_ids, load_tokenizer, origin
+from actfeed._remote.feed import RemoteFeed
 from actfeed_proto.errors import InvalidArgumentError, MismatchError, NotFoundError
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_storage.convert.rows import SOURCE_ROW
@@ -21,9 +24,9 @@ from actfeed_storage.read.take import take_rows
 from actfeed_storage.selection import checked_ids
 
 if TYPE_CHECKING:
-    from actfeed._feed.aligned import Aligned
-    from actfeed._feed.feed import Feed
-    from actfeed._feed.mixture import Mixture
+    from actfeed._torch.aligned import Aligned
+    from actfeed._torch.feed import Feed
+    from actfeed._torch.mixture import Mixture
 
 
 class Excerpt(NamedTuple):
@@ -69,26 +72,21 @@ def text_around(
         raise InvalidArgumentError(f"before ({before}) and after ({after}) must be 0 or more")
     if isinstance(source, str | os.PathLike):
         return _around(_stored(source), row_ids, before, after, tokenizer)
-    # These need torch, which reading a store by its path does not.
-    from actfeed._feed.aligned import Aligned
-    from actfeed._feed.feed import Feed
-    from actfeed._feed.mixture import Mixture
-
-    if isinstance(source, Feed):
-        return _around(_served(source), row_ids, before, after, tokenizer)
-    if isinstance(source, Aligned):
-        return _around(_shared_tokens(source, row_ids), row_ids, before, after, tokenizer)
-    if not isinstance(source, Mixture):
+    if not isinstance(source, Steps):
         raise InvalidArgumentError(
             f"source is a {type(source).__name__}; give a store's path, a Feed, an Aligned or a "
             "Mixture"
         )
-    sources, ids = _mixture_rows(row_ids, len(source._members))
+    feed: Steps[Any] = source
+    batches = source_of(feed)
+    if not isinstance(batches, MixSource):
+        return _around(_shared_tokens(batches, row_ids), row_ids, before, after, tokenizer)
+    sources, ids = _mixture_rows(row_ids, len(batches.members))
     found: dict[int, Excerpt] = {}
     for index in np.unique(sources).tolist():
         places = np.flatnonzero(sources == index)
-        member = source._members[index]
-        excerpts = text_around(member, ids[places], before=before, after=after, tokenizer=tokenizer)
+        tokens = _shared_tokens(batches.members[index], ids[places])
+        excerpts = _around(tokens, ids[places], before, after, tokenizer)
         found.update(zip(places.tolist(), excerpts, strict=True))
     return [found[place] for place in range(len(ids))]
 
@@ -103,12 +101,14 @@ def _mixture_rows(pair: Any, sources: int) -> tuple[Ids, Array]:
     return checked_ids(parts[0].reshape(-1), sources, "source_ids"), parts[1].reshape(-1)
 
 
-def _shared_tokens(aligned: "Aligned", row_ids: Any) -> _Tokens:
+def _shared_tokens(source: StoreSource | ZipSource, row_ids: Any) -> _Tokens:
     """The tokens of one of the stores, which must agree with the others' at these rows."""
+    if isinstance(source, StoreSource):
+        return _served(source)
     stores = [
-        _served(feed)
-        for feed in aligned._members
-        if any(array.name == "token" for array in feed._opened.store.arrays)
+        _served(store)
+        for store in source.stores
+        if any(array.name == "token" for array in store.opened.store.arrays)
     ]
     if not stores:
         raise InvalidArgumentError(
@@ -230,10 +230,9 @@ def _stored(location: str | os.PathLike[str]) -> _Tokens:
     return _Tokens(store.rows, store.provenance, names, gather)
 
 
-def _served(feed: "Feed") -> _Tokens:
+def _served(source: StoreSource) -> _Tokens:
     """Asks the feed's own daemons, so the feed need not list these columns or select the rows."""
-    feed._stream.check_open()
-    store, pinned = feed._opened.store, feed._source.spec
+    store, pinned = source.opened.store, source.remote.spec
     names = _columns({array.name: array.row_shape for array in store.arrays})
     # Beside one folded column the others fold too.
     folded = any("[*]" in name for output in pinned.outputs for name in output.arrays)
@@ -244,12 +243,12 @@ def _served(feed: "Feed") -> _Tokens:
         outputs=[pb.Output(arrays=[name]) for name in asked],
         batch_size=1,
     )
-    source = Source.open(feed._source.replicas, spec, None)
+    remote = RemoteFeed.open(source.remote.replicas, spec, None)
     return _Tokens(
         pinned.store_rows,
         json.loads(store.provenance or "{}"),
         names,
-        lambda ids: source.gather(ids.ravel()),
+        lambda ids: remote.gather(ids.ravel()),
         store.rows // store.items if folded and store.items else 0,
     )
 

@@ -59,3 +59,8 @@ class MissingExtraError(Error, ImportError):
 
 class ActfeedWarning(UserWarning):
     """The call works, but slowly or perhaps not as its caller meant."""
+
+
+# Tracebacks and pickles then name the module that users import these from. It must export them all.
+for _kind in [kind for kind in globals().values() if isinstance(kind, type)]:
+    _kind.__module__ = "actfeed.errors"

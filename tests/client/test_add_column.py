@@ -6,7 +6,7 @@ import torch
 import zarr
 
 from actfeed import Writer
-from actfeed._column import add_column
+from actfeed._write.column import add_column
 from actfeed_proto.errors import (
     InvalidArgumentError,
     NotFoundError,

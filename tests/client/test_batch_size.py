@@ -8,7 +8,7 @@ import torch
 
 import actfeed
 from actfeed._batch_size import suggest
-from actfeed._batch_size.footprint import Footprint
+from actfeed._batch_size.footprint import Footprint, delivery_of
 from actfeed.errors import InvalidArgumentError, LimitError
 from tests.ranks import run_ranks
 from tests.support import ids_of, run_cli
@@ -158,7 +158,8 @@ def test_the_command_reports_each_size_and_calls_the_users_step(daemon, tmp_path
 
 def test_the_gpu_estimate_counts_parcels_intermediates_and_the_pool(open_feed):
     probe = open_feed(arrays="x", dtype="float16", prefetch=4)
-    probe._finish = dataclasses.replace(probe._finish, device=torch.device("cuda", 1))
+    delivery = delivery_of(probe)
+    delivery.finish = dataclasses.replace(delivery.finish, device=torch.device("cuda", 1))
     finished, parcels, pool = ROW_BYTES // 2, 5 * (4 << 20), 22 << 20
     per_row = 8 * finished + ROW_BYTES + 5 * ROW_BYTES
     assert Footprint.of(probe).nbytes(1000) == 1000 * per_row + parcels + pool

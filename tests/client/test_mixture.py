@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import actfeed
-from actfeed._feed import blend
+from actfeed._core import blend
 from actfeed.errors import MismatchError
 from tests.daemons import serve
 from tests.support import ids_of, write_store
@@ -54,7 +54,7 @@ def test_a_large_source_carries_on_while_a_small_one_repeats(mix):
 
 
 def test_the_order_is_pinned(mix):
-    assert blend.row_counts([1, 1, 1], 3, 8) == (3, 3, 2)
+    assert blend.counts([1, 1, 1], 3, 8) == (3, 3, 2)
     assert blend.source_ids([1, 2, 4]).tolist() == [2, 1, 2, 0, 2, 1, 2]
     assert mix(seed=7).row_ids(3)[1][:6].tolist() == [402, 119, 413, 400, 53, 186]
 
@@ -66,7 +66,7 @@ def test_one_store_given_twice_is_shuffled_twice(mix):
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=6), st.integers(300, 5000), st.data())
 def test_counts_follow_the_weights_in_a_batch_and_in_any_slice(weights, size, data):
-    counts = np.array(blend.row_counts(weights, len(weights), size))
+    counts = np.array(blend.counts(weights, len(weights), size))
     assert counts.sum() == size
     assert np.abs(counts - size * np.array(weights) / sum(weights)).max() < 1
     low, high = sorted(data.draw(st.tuples(st.integers(0, size), st.integers(0, size))))
@@ -151,7 +151,7 @@ def test_stores_with_other_array_names_mix_bit_for_bit(tmp_path, mix, dtype):
         ({"sources": [{"source": "acts", "rank": 1}] * 3}, "'rank' cannot differ"),
         ({"sources": ["acts", "acts", {"source": "acts", "arrays": "token"}]}, "2 gives int32"),
         ({"colour": 1}, "no argument 'colour'"),
-        ({"unit": "items"}, "reads rows"),
+        ({"unit": "items"}, "source 0: .*has no items"),
     ],
 )
 def test_bad_input_is_refused(mix, options, message):

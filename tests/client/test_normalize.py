@@ -6,7 +6,7 @@ import torch
 import zarr
 
 import actfeed
-from actfeed._feed import normalize
+from actfeed._core import factors as core_factors
 from actfeed.errors import ActfeedWarning
 
 RNG = np.random.default_rng(0)
@@ -83,8 +83,8 @@ def test_factors_travel_in_the_state(feed, tmp_path):
 
 
 def test_a_large_subset_is_sampled_unless_exact_moments_are_asked_for(feed, monkeypatch):
-    monkeypatch.setattr(normalize, "_EXACT_BYTES", 0)
-    monkeypatch.setattr(normalize, "_SAMPLE_ROWS", 200)
+    monkeypatch.setattr(core_factors, "_EXACT_BYTES", 0)
+    monkeypatch.setattr(core_factors, "_SAMPLE_ROWS", 200)
     train = feed(subset=TRAIN, normalize="standardize")
     sampled, exact = train.moments(sample=200), train.moments()
     assert (sampled.sampled, sampled.rows, exact.sampled, exact.rows) == (True, 200, False, 1500)
@@ -97,8 +97,8 @@ def test_a_large_subset_is_sampled_unless_exact_moments_are_asked_for(feed, monk
 @pytest.fixture
 def small_is_large(monkeypatch):
     """`TRAIN` of one layer is just small enough to be exact."""
-    monkeypatch.setattr(normalize, "_EXACT_BYTES", 1500 * 32)
-    monkeypatch.setattr(normalize, "_SAMPLE_ROWS", 200)
+    monkeypatch.setattr(core_factors, "_EXACT_BYTES", 1500 * 32)
+    monkeypatch.setattr(core_factors, "_SAMPLE_ROWS", 200)
 
 
 def factors_of(feed, **options):

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from actfeed import Writer
-from actfeed._pieces import Pieces
-from actfeed._team import current_team
+from actfeed._torch.pieces import Pieces
+from actfeed._torch.team import current_team
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.opening import open_store
 from actfeed_storage.write.team import ALONE
@@ -107,8 +107,8 @@ RANKS = """
 import os, sys
 import numpy as np, torch, torch.distributed as dist
 from actfeed import Error, Writer
-from actfeed._pieces import Pieces
-from actfeed._team import current_team
+from actfeed._torch.pieces import Pieces
+from actfeed._torch.team import current_team
 from actfeed_storage.write.bulk import Job, write_job
 from actfeed_storage.write.rows import WriteOptions
 

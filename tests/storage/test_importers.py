@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from actfeed._tensors import to_numpy
-from actfeed._torch_files import load_torch_file
+from actfeed._core.arrays import to_numpy
+from actfeed._torch.files import load_torch_file
 from actfeed_proto.errors import (
     ActfeedWarning,
     InvalidArgumentError,

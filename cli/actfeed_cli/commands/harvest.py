@@ -71,7 +71,7 @@ def command(
     """
     if bool(text) == (dataset is not None):
         raise InvalidArgumentError("name the corpus with either --text FILE or --dataset NAME")
-    from actfeed._feed.arguments import no_effect
+    from actfeed._core.arguments import no_effect
     from actfeed._harvest.corpus import open_dataset
 
     corpus: dict[str, Any] = {"files": text}

@@ -64,7 +64,7 @@ def command(
     Reads .npy, .safetensors and .pt files, and the caches of SAELens, saev, Llamascopium and
     Activault. Run the same command again to resume. Under torchrun the ranks share the work.
     """
-    from actfeed._torch_files import load_torch_file
+    from actfeed._torch.files import load_torch_file
     from actfeed_storage.importers.importing import import_store
     from actfeed_storage.importers.source import Join, Settings
 

@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
-from actfeed._feed.feed import Feed
-from actfeed._feed.stream import COPIED_PARCEL_BYTES
+from actfeed._core.steps import source_of
+from actfeed._core.store import COPIED_PARCEL_BYTES
+from actfeed._torch.delivery import Delivery
+from actfeed._torch.feed import Feed
 from actfeed.sparse._neighbors import odd_kernel
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
@@ -38,13 +40,14 @@ class Footprint:
 
     @classmethod
     def of(cls, probe: Feed) -> "Footprint":
-        finish, prefetch = probe._finish, probe._stream.options.prefetch
-        rows = probe.num_rows / probe._count
-        stored = probe._source.row_bytes
+        source, delivery = source_of(probe), delivery_of(probe)
+        finish, prefetch = delivery.finish, source.options.prefetch
+        rows = probe.num_rows / source.epoch.count
+        stored = source.remote.row_bytes
         host = stored * (prefetch + SPARE_SLOTS)
         finished = values = working = 0
-        outputs = probe._source.info.outputs
-        for output, scaling in zip(outputs, probe._delivery.scalings, strict=False):
+        outputs = source.remote.info.outputs
+        for output, scaling in zip(outputs, delivery.scalings, strict=False):
             count = math.prod(output.row_shape)
             values += count
             dtype = finish.dtype if scaling and finish.dtype else DTYPES[output.dtype]
@@ -57,7 +60,7 @@ class Footprint:
                 # One more batch is being made, and may pass through float32 on the way.
                 host += finished * (prefetch + _IN_HAND) + 4 * values
             return cls(rows * host, 0, None)
-        if probe._opened.has_coords:
+        if source.opened.has_coords:
             kernels = (odd_kernel(each.get("kernel_size", 3)) for each in finish.neighbor_maps)
             maps = sum(16 * math.prod(kernel) for kernel in kernels)  # A table, and its pairs.
             finished += _VOXEL_BYTES + maps
@@ -72,6 +75,12 @@ class Footprint:
     def nbytes(self, rows: int) -> int:
         """What batches of `rows` take on the device that they go to."""
         return math.ceil(rows * (self.gpu if self.device else self.host)) + self.gpu_fixed
+
+
+def delivery_of(feed: Feed) -> Delivery:
+    delivery = source_of(feed).convert
+    assert isinstance(delivery, Delivery)
+    return delivery
 
 
 def free_gpu_memory(device: torch.device) -> int:
@@ -94,9 +103,10 @@ def open_probe(
     min_size = whole_number("min_size", min_size, 1)
     max_size = whole_number("max_size", max_size, min_size)
     with Feed(source, batch_size=1, **options) as probe:
-        if min_size > probe._count:
+        epoch = source_of(probe).epoch
+        if min_size > epoch.count:
             raise InvalidArgumentError(
-                f"{option('min_size')} ({min_size:,}) is larger than the {probe._count:,} "
-                f"{probe._unit} that are selected; lower it or widen the subset"
+                f"{option('min_size')} ({min_size:,}) is larger than the {epoch.count:,} "
+                f"{epoch.unit} that are selected; lower it or widen the subset"
             )
-        yield probe, range(min_size, min(max_size, probe._count) + 1)
+        yield probe, range(min_size, min(max_size, epoch.count) + 1)

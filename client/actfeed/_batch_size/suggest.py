@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from actfeed._batch_size.footprint import Footprint, free_gpu_memory, open_probe
-from actfeed._team import current_team
+from actfeed._core.steps import source_of
+from actfeed._torch.team import current_team
 from actfeed_proto.errors import InvalidArgumentError, LimitError
 from actfeed_storage.order.shuffle import whole_number
 from actfeed_storage.sizes import available_memory, format_size
@@ -58,7 +59,7 @@ def suggest_batch_size(
     extra = whole_number("step_bytes_per_row", step_bytes_per_row, 0)
     with open_probe(source, min_size, max_size, options) as (probe, sizes):
         footprint, ranks = Footprint.of(probe), probe.world_size
-        extra = math.ceil(extra * probe.num_rows / probe._count)
+        extra = math.ceil(extra * probe.num_rows / source_of(probe).epoch.count)
     in_job = dist.is_available() and dist.is_initialized() and options.get("world_size") != 1
     if ranks > 1 and not in_job:
         raise InvalidArgumentError(

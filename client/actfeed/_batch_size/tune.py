@@ -12,9 +12,10 @@ from typing import Any
 import psutil
 import torch
 
-from actfeed._batch_size.footprint import Footprint, free_gpu_memory, open_probe
-from actfeed._feed import arguments
-from actfeed._feed.feed import Feed
+from actfeed._batch_size.footprint import Footprint, delivery_of, free_gpu_memory, open_probe
+from actfeed._core import arguments
+from actfeed._core.steps import source_of
+from actfeed._torch.feed import Feed
 from actfeed_proto.errors import InvalidArgumentError, LimitError
 from actfeed_proto.spelling import option
 from actfeed_storage.sizes import available_memory, format_size, parse_size
@@ -77,7 +78,7 @@ def tune_batch_size(
     # The probe stays open so that a private daemon keeps its cache from one size to the next.
     with open_probe(source, min_size, max_size, options) as (probe, allowed):
         options["normalize"] = probe.factors or None
-        options["device"] = probe._finish.device  # The step may change the current one.
+        options["device"] = delivery_of(probe).finish.device  # A step may change the current one.
         sizes = [allowed[0] << n for n in range((allowed[-1] // allowed[0]).bit_length())]
         footprint = Footprint.of(probe)
         cap = free_gpu_memory(footprint.device) if footprint.device else available_memory()
@@ -125,7 +126,7 @@ def _is_out_of_memory(error: Exception) -> bool:
 def _rows_per_second(
     feed: Feed, step: Step | None, seconds: float, gpu: torch.device | None
 ) -> float:
-    queued = feed._stream.options.prefetch + 1
+    queued = source_of(feed).options.prefetch + 1
 
     def run(duration: float, least_steps: int) -> float:
         started, rows, until = time.perf_counter(), feed.stats()["rows"], feed.step + least_steps

@@ -8,15 +8,16 @@ from typing import Any, Literal
 
 import torch
 
-from actfeed._feed.arguments import no_effect, warn
+from actfeed._core.arguments import no_effect, warn
 from actfeed._harvest import corpus, models
+from actfeed._harvest.batchers import Batcher, TextBatcher
 from actfeed._harvest.hooks import resolve_hooks
 from actfeed._harvest.job import make_job
-from actfeed._harvest.samples import SampleSource
+from actfeed._harvest.samples import SampleBatcher
 from actfeed._harvest.settings import Settings
-from actfeed._harvest.sources import Source, TextSource
 from actfeed._harvest.tokens import Splitter, spill
-from actfeed._team import current_team
+from actfeed._hub import load_tokenizer, origin
+from actfeed._torch.team import current_team
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.dtypes import float_name
 from actfeed_storage.io.durable import local_root
@@ -127,7 +128,7 @@ def harvest(
     chosen = resolve_hooks(model, hooks)
     if isinstance(tokenizer, str | os.PathLike):
         name = os.fspath(tokenizer)
-        tokenizer = models.load_tokenizer(name, tokenizer_revision, trust_remote_code)
+        tokenizer = load_tokenizer(name, tokenizer_revision, trust_remote_code)
         tokenizer_commit = models.cached_commit(name, tokenizer_revision)
     if device is not None:
         models.place(model, device)
@@ -136,11 +137,11 @@ def harvest(
     where = models.input_device(model)
     # Pinned memory and tensors made for plain "cuda" go to the thread's current GPU.
     with _evaluating(model), torch.cuda.device(where) if where.type == "cuda" else nullcontext():
-        made_by = {"tokenizer": models.origin(tokenizer), "tokenizer_revision": tokenizer_commit}
+        made_by = {"tokenizer": origin(tokenizer), "tokenizer_revision": tokenizer_commit}
         cleared: dict[str, None] = {}
-        source: Source
+        batcher: Batcher
         if samples is not None:
-            source = SampleSource(model, chosen, samples, settings)
+            batcher = SampleBatcher(model, chosen, samples, settings)
         else:
             splitter = Splitter(model, tokenizer, settings)
             used: set[str] = set()
@@ -158,26 +159,26 @@ def harvest(
                 # A resumed store may name the model's tokenizer, so both facts are overwritten.
                 cleared = dict.fromkeys(made_by)
                 made_by = {"tokenizer": min(filter(None, splitter.makers))}
-            source = TextSource(model, chosen, splitter, sequences, batch_size)
+            batcher = TextBatcher(model, chosen, splitter, sequences, batch_size)
         key = {
             "weights": models.fingerprint(model),
             "hooks": {hook.array: f"{hook.module}:{hook.side}" for hook in chosen},
             "batch_size": batch_size,
-            **source.facts,
+            **batcher.facts,
         }
         facts = {
-            "model": models.origin(model) or type(model).__name__,
+            "model": origin(model) or type(model).__name__,
             "revision": commit,
             "hooks": key["hooks"],
             **made_by,
-            "context": source.facts.get("context"),
+            "context": batcher.facts.get("context"),
             "corpus": None if paths is None else [str(file) for file in paths[:_NAMED_FILES]],
         }
         known = {name: value for name, value in facts.items() if value is not None}
         options = dataclasses.replace(
             options, provenance={**cleared, **known, **options.provenance}
         )
-        job = make_job(source, chosen, settings, key, allow_nonfinite=allow_nonfinite)
+        job = make_job(batcher, chosen, settings, key, allow_nonfinite=allow_nonfinite)
         return write_job(root, job, options, overwrite=overwrite, team=team, progress=progress)
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from actfeed._feed.arguments import warn
+from actfeed._core.arguments import warn
 from actfeed._harvest.hooks import Hook
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.dtypes import Array, Ids

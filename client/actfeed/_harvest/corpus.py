@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from actfeed._feed.arguments import no_effect, warn
+from actfeed._core.arguments import no_effect, warn
+from actfeed._core.arrays import to_numpy
 from actfeed._harvest.lines import DECOMPRESSORS, read_lines
 from actfeed._harvest.settings import Settings
 from actfeed._harvest.vocabulary import RECORD, recorded_tokenizer, tokenizer_beside
-from actfeed._tensors import to_numpy
 from actfeed_proto.errors import InvalidArgumentError, NotFoundError
 from actfeed_proto.spelling import option
 from actfeed_storage.dtypes import Array

@@ -1,4 +1,4 @@
-"""Turns a source's batches into the rows that the writer asks for."""
+"""Turns a batcher's batches into the rows that the writer asks for."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from actfeed._feed.arguments import warn
+from actfeed._core.arguments import warn
+from actfeed._core.arrays import to_numpy
+from actfeed._harvest.batchers import Batch, Batcher
 from actfeed._harvest.hooks import Hook, norm_columns
 from actfeed._harvest.settings import Settings
-from actfeed._harvest.sources import Batch, Source
-from actfeed._tensors import to_numpy
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
 from actfeed_storage.dtypes import Array
@@ -21,7 +21,7 @@ _Pending = Callable[[], dict[str, Array]]
 
 
 def make_job(
-    source: Source,
+    batcher: Batcher,
     hooks: Sequence[Hook],
     settings: Settings,
     key: Mapping[str, Any],
@@ -29,7 +29,7 @@ def make_job(
     allow_nonfinite: bool,
 ) -> Job:
     """Batch `n` always holds the same items, so no value depends on who asks for which rows."""
-    ends, size, norms = source.ends, settings.batch_size, norm_columns(hooks)
+    ends, size, norms = batcher.ends, settings.batch_size, norm_columns(hooks)
 
     def read(start: int, stop: int) -> Iterator[Mapping[str, Array]]:
         if start >= stop:
@@ -37,7 +37,7 @@ def make_job(
         first, last = np.searchsorted(ends, [start, stop - 1], side="right").tolist()
         first -= first % size
         row = int(ends[first - 1]) if first else 0
-        batches = (source.run(i, min(i + size, len(ends))) for i in range(first, last + 1, size))
+        batches = (batcher.run(i, min(i + size, len(ends))) for i in range(first, last + 1, size))
         for arrays in _on_host(batches, norms):
             piece = {name: rows[max(0, start - row) : stop - row] for name, rows in arrays.items()}
             for name, norm in norms.items():

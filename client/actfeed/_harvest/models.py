@@ -1,16 +1,15 @@
-"""Loads models and tokenizers, and says which ones a store came from."""
+"""Loads models, and says which one a store came from."""
 
 import hashlib
 import itertools
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from actfeed._tensors import to_numpy
-from actfeed_proto.errors import InvalidArgumentError, NotFoundError
+from actfeed._core.arrays import to_numpy
+from actfeed._hub import loading
+from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
 from actfeed_storage.dtypes import DTYPES, float_name
 from actfeed_storage.extras import import_extra
@@ -32,7 +31,7 @@ def load_model(
     precision = "auto" if dtype is None else getattr(torch, float_name(dtype))
     version = tuple(map(int, transformers.__version__.split(".")[:2]))
     typed = {"dtype" if version >= (4, 56) else "torch_dtype": precision}
-    with _loading("model", name), torch.device("cpu"):  # Not torch's default device.
+    with loading("model", name), torch.device("cpu"):  # Not torch's default device.
         config = transformers.AutoConfig.from_pretrained(name, **options)
         saved_as = (config.architectures or ["AutoModel"])[0]
         if trust_remote_code and (remote := getattr(config, "auto_map", None)):
@@ -43,28 +42,11 @@ def load_model(
     return model
 
 
-def load_tokenizer(
-    name: str, revision: str | None, trust_remote_code: bool = False, *, download: bool = True
-) -> Any:
-    transformers = import_extra("transformers", "harvest")
-    with _loading("tokenizer", name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name,
-            revision=revision,
-            trust_remote_code=trust_remote_code,
-            local_files_only=not download,
-        )
-    # Given a folder without tokenizer files, transformers 5 builds one that knows no words.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise NotFoundError(f"{name!r} has no tokenizer; name one with {option('tokenizer=')}")
-    return tokenizer
-
-
 def chosen_device(device: Any) -> Any:
     """This rank's GPU for "cuda", and for "auto" if there is one."""
     import torch
 
-    from actfeed._feed.ranks import local_rank
+    from actfeed._torch.ranks import local_rank
 
     if str(device) not in ("auto", "cuda"):
         return device
@@ -94,12 +76,6 @@ def input_device(model: "torch.nn.Module") -> "torch.device":
 
     tensors = itertools.chain(model.parameters(), model.buffers())
     return next((t.device for t in tensors if not t.is_meta), torch.device("cpu"))
-
-
-def origin(loaded: Any) -> str | None:
-    """The hub name or the folder that a model or a tokenizer was loaded from."""
-    name = str(getattr(loaded, "name_or_path", None) or "")
-    return os.path.abspath(name) if os.path.isdir(name) else name or None
 
 
 def cached_commit(name: str, revision: str | None) -> str | None:
@@ -143,15 +119,3 @@ def raw_bytes(tensor: "torch.Tensor", what: str, step: int = 1) -> bytes:
     if str(tensor.dtype).removeprefix("torch.") not in DTYPES:
         tensor = tensor.detach().view(getattr(torch, f"int{8 * tensor.element_size()}"))
     return to_numpy(tensor.reshape(-1)[::step], what).tobytes()
-
-
-@contextmanager
-def _loading(kind: str, name: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, ImportError) as error:
-        # transformers names its own argument, which is a flag in a command.
-        cause = str(error).replace("trust_remote_code=True", option("trust_remote_code=True"))
-        raise NotFoundError(
-            f"cannot load the {kind} {name!r}; give a Hugging Face name or a folder. {cause}"
-        ) from error

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from actfeed._feed.arguments import warn
+from actfeed._core.arguments import warn
+from actfeed._core.arrays import to_numpy
 from actfeed._harvest.axes import BatchAxis, Values, attempt, described, find_batch_axes
+from actfeed._harvest.batchers import Batch
 from actfeed._harvest.corpus import is_table
 from actfeed._harvest.hooks import Hook, capture, copied
 from actfeed._harvest.models import input_device, raw_bytes
 from actfeed._harvest.settings import Settings
-from actfeed._harvest.sources import Batch
-from actfeed._tensors import to_numpy
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.dtypes import Array, Ids
 from actfeed_storage.importers import masks
@@ -26,7 +26,7 @@ _DIGESTED_SAMPLES = 16
 _SEARCHED_SAMPLES = 256
 
 
-class SampleSource:
+class SampleBatcher:
     """Samples of one shape. Each gives as many rows as the first, less those of its padding."""
 
     def __init__(

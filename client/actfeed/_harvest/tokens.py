@@ -9,11 +9,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from actfeed._feed.arguments import warn
+from actfeed._core.arguments import warn
 from actfeed._harvest.corpus import Document
-from actfeed._harvest.models import load_tokenizer, origin
 from actfeed._harvest.settings import Settings
-from actfeed._harvest.vocabulary import disputed_ids
+from actfeed._hub import disputed_ids, load_tokenizer, origin
 from actfeed_proto.errors import InvalidArgumentError, MismatchError, NotFoundError
 from actfeed_proto.spelling import option
 from actfeed_storage.dtypes import Array, Ids

@@ -1,13 +1,9 @@
-"""Which tokenizer made a dataset's ids, and whether another gives them the same meaning."""
+"""Which tokenizer made a dataset's ids."""
 
 import json
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.dtypes import Ids
 
 RECORD = "sae_lens.json"
 """SAELens writes this file at the top of a dataset that it has tokenised."""
@@ -29,9 +25,3 @@ def tokenizer_beside(file: Path) -> str | None:
     """The record lies in the file's folder or, as on the hub, in the one above."""
     names = (recorded_tokenizer(folder / RECORD) for folder in file.absolute().parents[:2])
     return next(filter(None, names), None)
-
-
-def disputed_ids(maker: Any, reader: Any) -> Ids:
-    """The ids of `maker` that stand for another token, or for none, in `reader`."""
-    known = reader.get_vocab()
-    return np.array([n for word, n in maker.get_vocab().items() if known.get(word) != n], np.int64)

@@ -1,1 +1,1 @@
-"""Talking to a daemon: connections, failover, parcels and the prefetch queue."""
+"""Talking to a daemon: connections, failover, credits and parcels."""

@@ -187,3 +187,13 @@ def layout_lengths(layout: list[slice], device: torch.device) -> Tensor:
     """The number of rows in each slice."""
     lengths = [rows.stop - rows.start for rows in layout]
     return torch.tensor(lengths, dtype=torch.int64, device=device)
+
+
+def visit_tensors(batch: VarLenTensor, visit: Callable[[Tensor], None]) -> None:
+    """Call `visit` with `feats`, and with any coordinates and index maps."""
+
+    def visited(tensor: Tensor) -> Tensor:
+        visit(tensor)
+        return tensor
+
+    batch._rebuilt(visited(batch.feats), visited)

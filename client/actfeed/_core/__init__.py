@@ -1,0 +1,1 @@
+"""Batch sources, and the position, state and prefetching of a feed. Nothing here imports torch."""

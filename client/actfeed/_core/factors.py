@@ -1,0 +1,146 @@
+"""Scaling activations by their moments."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from actfeed._core.arguments import warn
+from actfeed._remote.feed import RemoteFeed
+from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.v1 import actfeed_pb2 as pb
+from actfeed_storage.dtypes import DTYPES, Array
+from actfeed_storage.moments import Moments
+from actfeed_storage.selection import Prefix
+from actfeed_storage.store import listing
+
+MODES = ("unit_mean_squared_norm", "mean_norm_sqrt_d", "standardize")
+
+_EXACT_BYTES = 1 << 30
+_SAMPLE_ROWS = 1 << 16
+
+
+@dataclass(frozen=True, eq=False)
+class NumpyFactors:
+    """A normalised row is `(row - shift) * scale`. Both are float64, and broadcast to a row."""
+
+    shift: Array
+    scale: Array
+
+    @classmethod
+    def from_moments(cls, moments: Moments, mode: str) -> "NumpyFactors":
+        """The factors that `normalize=mode` takes from these moments."""
+        _check_mode(mode)
+        if mode == "standardize":
+            shift, spread = moments.mean, np.sqrt(moments.variance)
+        else:
+            spread = np.sqrt(moments.mean_squared_norm)
+            if mode == "mean_norm_sqrt_d":
+                spread = moments.mean_norm / math.sqrt(moments.mean.shape[-1])
+            shift, spread = np.zeros(()), spread[..., None] if np.ndim(spread) else spread
+        if not np.isfinite(spread).all():
+            raise InvalidArgumentError(
+                "cannot normalize rows that hold NaN or infinity; leave them out with where="
+            )
+        # What never varies is left unscaled.
+        return cls(_float64(shift), _float64(1 / np.where(spread > 0, spread, 1)))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, NumpyFactors):
+            return False
+        pairs = (self.shift, other.shift), (self.scale, other.scale)
+        return all(np.array_equal(mine, theirs, equal_nan=True) for mine, theirs in pairs)
+
+    def to_state(self) -> dict[str, Any]:
+        return {"shift": self.shift.tolist(), "scale": self.scale.tolist()}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "NumpyFactors":
+        # Without "safe", NumPy would take None for NaN, and parse text.
+        saved = (np.asarray(state[key]) for key in ("shift", "scale"))
+        return cls(*(values.astype(np.float64, casting="safe") for values in saved))
+
+
+Normalize = str | Mapping[str, NumpyFactors] | None
+
+
+def activation_arrays(info: pb.FeedInfo) -> dict[str, tuple[int, ...]]:
+    """The row shape of each activation array that a feed reads."""
+    return {
+        name: tuple(output.row_shape[spec.stacked :])
+        for spec, output in zip(info.spec.outputs, info.outputs, strict=True)
+        for name in spec.arrays
+        if output.activation
+    }
+
+
+def resolve_factors(
+    normalize: Normalize, remote: RemoteFeed, store: pb.StoreInfo
+) -> dict[str, NumpyFactors]:
+    if normalize is None:
+        return {}
+    shapes = activation_arrays(remote.info)
+    if not shapes:
+        raise InvalidArgumentError("normalize needs a floating-point activation array in arrays=")
+    if isinstance(normalize, Mapping):
+        return {name: _given(normalize, name, shape) for name, shape in shapes.items()}
+    _check_mode(normalize)
+    return {
+        name: NumpyFactors.from_moments(default_moments(remote, store, name), normalize)
+        for name in shapes
+    }
+
+
+def default_moments(remote: RemoteFeed, store: pb.StoreInfo, name: str) -> Moments:
+    """Exact or sampled by the array and the selected rows alone, never by what is cached."""
+    row_bytes = next(
+        math.prod(output.row_shape[spec.stacked :]) * DTYPES[output.dtype].itemsize
+        for spec, output in zip(remote.spec.outputs, remote.info.outputs, strict=True)
+        if name in spec.arrays
+    )
+    remote = remote.of_rows()
+    rows, sample = remote.info.rows, 0
+    if rows * row_bytes > _EXACT_BYTES:
+        if rows not in store.commits or remote.info.selection != Prefix(rows).digest:
+            sample = _SAMPLE_ROWS
+        elif gathered := remote.moments(name, cached_only=True):
+            return gathered
+        else:
+            warn(
+                f"the store lacks its writer's moments of {name!r} over {rows:,} rows, so those "
+                "rows are read once, now; to open sooner, give normalize= the "
+                f"Factors.from_moments of a feed's moments(sample={_SAMPLE_ROWS})"
+            )
+    moments = remote.moments(name, sample)
+    assert moments is not None
+    return moments
+
+
+def _float64(values: Any) -> Array:
+    return np.array(values, np.float64)
+
+
+def _given(factors: Mapping[str, NumpyFactors], name: str, shape: tuple[int, ...]) -> NumpyFactors:
+    found = factors.get(name)
+    if not isinstance(found, NumpyFactors):
+        raise InvalidArgumentError(
+            f"normalize has no Factors for array {name!r}, only keys {listing(map(str, factors))}; "
+            "pass the `factors` of a feed that reads it and has a normalize= of its own"
+        )
+    for values in (found.shift, found.scale):
+        sizes = zip(values.shape[::-1], shape[::-1], strict=False)
+        if values.ndim > len(shape) or any(size not in (1, full) for size, full in sizes):
+            raise InvalidArgumentError(
+                f"the factors for {name!r} have shape {list(values.shape)}, but its rows have "
+                f"shape {list(shape)}; take them from a feed of the same array"
+            )
+    return found
+
+
+def _check_mode(mode: object) -> None:
+    if mode not in MODES:
+        raise InvalidArgumentError(
+            f"normalize ({mode!r}) must be one of {listing(MODES)}, or another feed's `factors`"
+        )

@@ -1,0 +1,150 @@
+"""The checks that stores have one order, and hold the same tokens in the same rows."""
+
+import contextlib
+import dataclasses
+import hashlib
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from actfeed._core.members import blaming
+from actfeed._core.reader import Reader
+from actfeed._core.request import Outputs, open_request
+from actfeed._core.store import StoreSource
+from actfeed._remote.receiver import StreamOptions
+from actfeed_proto.errors import MismatchError
+from actfeed_storage.dtypes import Ids
+from actfeed_storage.order.rows import WHOLE, Position
+from actfeed_storage.store import listing
+from actfeed_storage.user_cache import user_cache_folder
+
+logger = logging.getLogger("actfeed")
+
+_STEP_ROWS = 1 << 15
+_PREFETCH = 4
+
+
+def require_one_order(states: Mapping[str, Mapping[str, Any]]) -> None:
+    (first_key, first), *others = states.items()
+    for key, state in others:
+        pair = f"stores {listing([first_key])} and {listing([key])}"
+        if state["store_rows"] != first["store_rows"]:
+            raise MismatchError(
+                f"{pair} have {first['store_rows']:,} and {state['store_rows']:,} rows; "
+                "give store_rows to read a prefix that they share"
+            )
+        if state["unit"] == "items" and state["store_items"] != first["store_items"]:
+            raise MismatchError(
+                f"{pair} have {first['store_items']:,} and {state['store_items']:,} items; "
+                "write both with the same lengths, or read them by rows"
+            )
+        if state["selection"] != first["selection"]:
+            raise MismatchError(
+                f"{pair} select different rows ({first['selected']:,} and {state['selected']:,}); "
+                "filter on columns that they share, or give one mask as subset"
+            )
+        for name in ("order_version", "shuffle"):
+            if state[name] != first[name]:
+                raise MismatchError(
+                    f"{pair} have {name} {first[name]} and {state[name]}; serve both with one "
+                    "release of actfeed, and pass a state unchanged"
+                )
+
+
+def require_match(stores: Mapping[str, StoreSource], columns: Sequence[str]) -> None:
+    """Compare `columns` over all the pinned rows of these stores, and their items if those count.
+
+    A sample would miss one changed document. Rows outside the subset count too: they were the
+    context of those inside.
+    """
+    sources = {}
+    for key, store in stores.items():
+        with blaming(f"store {key!r}, read for match={list(columns)!r}"):
+            sources[key] = _in_stored_order(store, columns)
+    note = _note_of(list(sources.values()))
+    if note and os.path.exists(note):
+        return
+    first = next(iter(sources.values()))
+    rows = first.remote.info.rows
+    logger.info("comparing %r over %d rows of %r", list(columns), rows, list(stores))
+    with contextlib.ExitStack() as stack:
+        readers = [stack.enter_context(contextlib.closing(Reader(s))) for s in sources.values()]
+        row = 0
+        for batch in range(first.epoch.batches):
+            arrays, lengths = zip(*(r.batch_at(Position(0, batch)) for r in readers), strict=True)
+            if first.request.by_item:
+                _compare_items(
+                    dict(zip(stores, lengths, strict=True)), batch * first.epoch.batch_size
+                )
+            for place, column in enumerate(first.request.outputs.keys or ()):
+                _compare(
+                    column, {key: a[place] for key, a in zip(stores, arrays, strict=True)}, row
+                )
+            row += len(arrays[0][0])
+    if note:
+        with contextlib.suppress(OSError):  # With nowhere to write, they are compared again.
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.touch()
+
+
+def _in_stored_order(store: StoreSource, columns: Sequence[str]) -> StoreSource:
+    pinned, size = store.remote.spec, min(store.remote.spec.store_rows, _STEP_ROWS)
+    if pinned.by_item:
+        size = max(1, size * pinned.store_items // max(1, pinned.store_rows))
+    request = dataclasses.replace(
+        store.request,
+        outputs=Outputs.of(columns),
+        batch_size=size,
+        seed=0,
+        shuffle=False,
+        where="",
+        store_rows=pinned.store_rows,
+    )
+    opened = open_request(store.remote.replicas, request, None, world_size=1)
+    return StoreSource(
+        request, opened, StreamOptions(WHOLE, _PREFETCH, store.options.transport, "")
+    )
+
+
+def _compare_items(lengths: Mapping[str, Ids], first_item: int) -> None:
+    (first_key, first), *others = lengths.items()
+    for key, other in others:
+        if not np.array_equal(first, other):
+            same = min(len(first), len(other))
+            item = int(np.append(first[:same] != other[:same], True).argmax())
+            raise MismatchError(
+                f"the stores are not aligned: item {first_item + item:,} has other rows in {key!r} "
+                f"than in {first_key!r}; write both with the same lengths, or read them by rows"
+            )
+
+
+def _compare(column: str, values: Mapping[str, Any], first_row: int) -> None:
+    (first_key, first), *others = values.items()
+    for key, other in others:
+        row = 0
+        if first.shape == other.shape:
+            differs = (first != other) & ((first == first) | (other == other))  # NaN matches NaN.
+            if not differs.any():
+                continue
+            row = int(np.nonzero(differs)[0][0])
+        raise MismatchError(
+            f"the stores are not aligned: in row {first_row + row:,}, {column!r} is {first[row]} "
+            f"in {first_key!r} and {other[row]} in {key!r}; harvest both from the same text, "
+            "with the same tokenizer and settings"
+        )
+
+
+def _note_of(sources: Sequence[StoreSource]) -> Path | None:
+    """An empty file whose presence says that exactly these contents were found to match.
+
+    Only a store that actfeed wrote has a fingerprint that covers every byte.
+    """
+    if not all(source.opened.store.commits for source in sources):
+        return None
+    name = hashlib.sha256(" ".join(sorted(source.fingerprint for source in sources)).encode())
+    folder = user_cache_folder("matches")
+    return folder / name.hexdigest()[:32] if folder else None

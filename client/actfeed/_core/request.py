@@ -1,0 +1,150 @@
+"""What a caller asked of a feed, checked once, and how that is opened on a daemon."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from actfeed._core.arrays import to_numpy
+from actfeed._remote.feed import RemoteFeed
+from actfeed._remote.replicas import Replicas
+from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.spelling import option
+from actfeed_proto.v1 import actfeed_pb2 as pb
+from actfeed_proto.wire import shuffle_message
+from actfeed_storage.order.shuffle import Shuffle, shuffle_to_fields
+from actfeed_storage.selection import Prefix, Selection, from_user, intersect, refuse_integer_mask
+
+Arrays = str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
+COORDS = "coords"
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """`keys` is None when a batch is a bare tensor."""
+
+    keys: tuple[str, ...] | None
+    specs: tuple[pb.Output, ...]
+
+    @classmethod
+    def of(cls, arrays: Arrays) -> "Outputs":
+        if arrays is None:
+            return cls(None, ())
+        if isinstance(arrays, str):
+            return cls(None, (pb.Output(arrays=[arrays]),))
+        try:
+            named = dict(arrays) if isinstance(arrays, Mapping) else {name: name for name in arrays}
+            specs = tuple(
+                pb.Output(arrays=[names])
+                if isinstance(names, str)
+                else pb.Output(arrays=list(names), stacked=True)
+                for names in named.values()
+            )
+        except TypeError:
+            specs = ()
+        if not specs:
+            raise InvalidArgumentError(
+                f"arrays ({arrays!r}) must be a name, a list of names, or a dict of either"
+            )
+        return cls(tuple(named), specs)
+
+
+@dataclass(frozen=True)
+class Request:
+    store: str
+    outputs: Outputs
+    batch_size: int
+    seed: int
+    shuffle: Shuffle
+    where: str
+    by_item: bool
+    store_rows: int | None
+
+    def spec(self) -> pb.FeedSpec:
+        return pb.FeedSpec(
+            store=self.store,
+            outputs=self.outputs.specs,
+            batch_size=self.batch_size,
+            seed=self.seed,
+            shuffle=shuffle_message(*shuffle_to_fields(self.shuffle)),
+            where=self.where,
+            by_item=self.by_item,
+            store_rows=self.store_rows,
+        )
+
+
+@dataclass(frozen=True)
+class Opened:
+    remote: RemoteFeed
+    store: pb.StoreInfo
+    subset: Selection | None
+    """The caller's whole subset. `remote` has only what lies within its pinned rows."""
+    has_coords: bool
+    """The last output is the voxels' coordinates, which the caller did not list."""
+
+
+def store_location(source: str | os.PathLike[str]) -> str:
+    """A path or URL as the private daemon, whose working directory may differ, must see it."""
+    location = os.fspath(source)
+    return location if "://" in location else os.path.abspath(os.path.expanduser(location))
+
+
+def open_request(replicas: Replicas, request: Request, subset: Any, world_size: int) -> Opened:
+    names = [name for output in request.outputs.specs for name in output.arrays]
+    describe = pb.DescribeStoreRequest(store=request.store, arrays=names)
+    store = replicas.run(
+        lambda link: link.reply("DescribeStore", describe), first_contact=True
+    ).store
+    spec = request.spec()
+    if request.store_rows is None:
+        if world_size > 1 and not store.finished:
+            raise InvalidArgumentError(
+                f"store {request.store!r} is still being written, so ranks could see different "
+                f"row counts; give all of them one store_rows (it has {store.rows:,} now)"
+            )
+        spec.store_rows = store.rows
+        if request.by_item:
+            spec.store_items = store.items
+    elif request.store_rows > store.rows:
+        raise InvalidArgumentError(
+            f"store_rows ({request.store_rows:,}) is more than the {store.rows:,} rows that the "
+            "store has committed; lower it, or wait for the writer"
+        )
+    has_coords = request.by_item and any(_is_coords(array) for array in store.arrays)
+    total = spec.store_rows
+    if request.by_item:
+        bare = RemoteFeed.open(replicas, spec, None).spec
+        total = spec.store_items = bare.store_items
+        del spec.outputs[:]
+        spec.outputs.extend([*bare.outputs, *[pb.Output(arrays=[COORDS])] * has_coords])
+    selection = None
+    if isinstance(subset, str):
+        if not subset:
+            raise InvalidArgumentError(
+                f"{option('subset')} is empty text; give a stored subset's name, or leave it out"
+            )
+        spec.subset_name = subset
+    elif subset is not None:
+        values = to_numpy(sorted(subset) if isinstance(subset, set) else subset, "subset")
+        length = values.size if values.dtype == np.bool_ else None
+        if values.size in ((store.items,) if request.by_item else (store.rows, *store.commits)):
+            refuse_integer_mask(values)
+        if request.by_item:
+            selection = from_user(values, total, "item")
+        elif length and request.store_rows is None and length in store.commits:
+            # A mask made before an append fits the store as it was then.
+            spec.store_rows, selection = length, from_user(values, length)
+        else:
+            selection = from_user(values, store.rows if length == store.rows else total)
+    return Opened(open_pinned(replicas, spec, selection), store, selection, has_coords)
+
+
+def open_pinned(replicas: Replicas, spec: pb.FeedSpec, subset: Selection | None) -> RemoteFeed:
+    total = spec.store_items if spec.by_item else spec.store_rows
+    return RemoteFeed.open(replicas, spec, subset and intersect(subset, Prefix(total)))
+
+
+def _is_coords(array: pb.ArrayInfo) -> bool:
+    return array.name == COORDS and array.row_shape == [3] and "int" in array.dtype

@@ -1,0 +1,107 @@
+"""What every batch source is: a fixed sequence of batches that can be streamed from anywhere."""
+
+import contextlib
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, Self
+
+from actfeed._remote.receiver import Batch, Caller
+from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.spelling import option
+from actfeed_storage.order.rows import Position, Share
+from actfeed_storage.order.shuffle import whole_number
+
+
+class Ranks(NamedTuple):
+    """This process's place among those that share each batch, and how many share its host."""
+
+    rank: int = 0
+    world_size: int = 1
+    on_host: int = 1
+
+    @property
+    def share(self) -> Share:
+        return Share(self.rank, self.rank + 1, self.world_size)
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """The size of every epoch. Its partial batch has a position, but is no step."""
+
+    count: int
+    batch_size: int
+    unit: str = "rows"
+
+    @functools.cached_property
+    def steps(self) -> int:
+        return self.count // self.batch_size
+
+    @functools.cached_property
+    def batches(self) -> int:
+        return -(-self.count // self.batch_size)
+
+    def step_at(self, position: Position) -> int:
+        return position.epoch * self.steps + position.batch
+
+    def position_of(self, step: int) -> Position:
+        self.require_full_batch()
+        return Position(*divmod(whole_number("step", step, 0), self.steps))
+
+    def require_full_batch(self) -> None:
+        if not self.steps:
+            raise InvalidArgumentError(
+                f"{option('batch_size')} ({self.batch_size}) is larger than the {self.count:,} "
+                f"{self.unit} that are selected; lower it or widen the subset"
+            )
+
+
+class Stream(Protocol):
+    """A source's batches in order, partial ones included. After an error it can only be closed."""
+
+    def get(self) -> Batch: ...
+
+    def close(self) -> None:
+        """Stop its threads. Another thread that is waiting in `get` gets an error."""
+
+
+class Source(ABC):
+    """It has no position and never changes: a stream runs, and a saved state gives a new source."""
+
+    @property
+    @abstractmethod
+    def epoch(self) -> Epoch: ...
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str: ...
+
+    @abstractmethod
+    def stream(self, start: Position, caller: Caller) -> Stream: ...
+
+    @abstractmethod
+    def state(self, position: Position) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def restored(self, state: Mapping[str, Any]) -> tuple[Self, Position]:
+        """The source that saved `state` and where it was, or an error that names what differs."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give up its claims on the private daemon."""
+
+
+@contextlib.contextmanager
+def closed_on_error() -> Iterator[contextlib.ExitStack]:
+    """A stack whose callbacks run only if the block fails."""
+    with contextlib.ExitStack() as stack:
+        yield stack
+        stack.pop_all()
+
+
+def batch_at(stream: Stream, position: Position) -> Batch:
+    """The stream's batch at `position`, past any partial batch that lies before it."""
+    while (batch := stream.get()).position != position:
+        pass
+    return batch

@@ -1,0 +1,266 @@
+"""The batch source of one store, and `map` over it."""
+
+import dataclasses
+import functools
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self, TypedDict, cast
+
+from actfeed._core import arguments
+from actfeed._core.arrays import to_numpy
+from actfeed._core.factors import NumpyFactors, activation_arrays, resolve_factors
+from actfeed._core.reader import require_usable_grpc
+from actfeed._core.request import Arrays, Opened, Outputs, Request, open_request, store_location
+from actfeed._core.source import Epoch, Ranks, Source, Stream, closed_on_error
+from actfeed._core.state import State, repinned
+from actfeed._remote.credentials import TLS, Credentials
+from actfeed._remote.feed import RemoteFeed
+from actfeed._remote.private import PrivateDaemon
+from actfeed._remote.receiver import Caller, Receiver, StreamOptions, Tally
+from actfeed._remote.replicas import Replicas
+from actfeed_proto.errors import InvalidArgumentError, NotFoundError
+from actfeed_storage.dtypes import Array, Ids
+from actfeed_storage.moments import Moments
+from actfeed_storage.order.rows import Position, Share
+from actfeed_storage.order.shuffle import Shuffle, checked_shuffle, whole_number
+from actfeed_storage.selection import checked_ids
+from actfeed_storage.sizes import parse_size
+from actfeed_storage.store import ROW_ID, listing
+
+logger = logging.getLogger("actfeed")
+
+_PARCEL_BATCHES = 64
+COPIED_PARCEL_BYTES = 8 << 20  # Its batches are all converted ahead of time, perhaps onto a GPU.
+
+
+class Stats(TypedDict):
+    """Counts of the batches handed to the caller, and of the chunks behind them."""
+
+    batches: int
+    rows: int
+    bytes: int
+    load_seconds: float
+    mean_load_seconds: float
+    wait_seconds: float
+    cache_hits: int
+    cache_misses: int
+    transport: str | None
+
+
+class Convert(Protocol):
+    """Makes a batch's value from its arrays and, in a feed of items, their lengths."""
+
+    copies: bool
+    """Whether the value takes memory of its own, outside its parcel."""
+
+    def __call__(self, arrays: list[Array], lengths: Ids | None) -> Any: ...
+
+
+class _AsReceived:
+    copies = False
+
+    def __call__(self, arrays: list[Array], lengths: Ids | None) -> Any:
+        return arrays, lengths
+
+
+@dataclass(frozen=True, eq=False)
+class StoreSource(Source):
+    """Until it is mapped, a batch's value is the pair `(arrays, item lengths or None)`."""
+
+    request: Request
+    opened: Opened
+    options: StreamOptions
+    normalize: str = "none"
+    factors: Mapping[str, NumpyFactors] = field(default_factory=dict)
+    daemon: PrivateDaemon | None = None
+    tally: Tally = field(default_factory=Tally)
+    make_convert: Callable[["StoreSource"], Convert] | None = None
+
+    def map(self, make_convert: Callable[["StoreSource"], Convert]) -> Self:
+        """The same batches, converted by the thread that receives them.
+
+        The function is made from the source, because a saved state can bring other factors.
+        """
+        return dataclasses.replace(self, make_convert=make_convert)
+
+    def with_factors(self, factors: Iterator[Mapping[str, NumpyFactors]]) -> Self:
+        """The same rows, scaled by the next of `factors`."""
+        return dataclasses.replace(self, factors=next(factors))
+
+    @functools.cached_property
+    def convert(self) -> Convert:
+        return self.make_convert(self) if self.make_convert else _AsReceived()
+
+    @property
+    def remote(self) -> RemoteFeed:
+        return self.opened.remote
+
+    @property
+    def stores(self) -> list["StoreSource"]:
+        return [self]
+
+    @functools.cached_property
+    def epoch(self) -> Epoch:
+        unit = "items" if self.request.by_item else "rows"
+        return Epoch(self.remote.info.count, self.request.batch_size, unit)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.remote.spec.fingerprint
+
+    @property
+    def shuffle(self) -> Shuffle:
+        return self._state(Position(0, 0)).shuffle
+
+    @property
+    def form(self) -> str:
+        """The keys, types and row shapes of a batch."""
+        located = " at coords" if self.opened.has_coords else ""
+
+        def described(value: Any) -> str:
+            if isinstance(value, dict):
+                return "{" + ", ".join(f"{k!r}: {described(v)}" for k, v in value.items()) + "}"
+            return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape[1:])}{located}"
+
+        return described(self.gather([]))
+
+    def stream(self, start: Position, caller: Caller) -> Stream:
+        most = _PARCEL_BATCHES if self.options.prefetch else 1
+        if self.convert.copies:
+            own = len(self.options.share.of(self.epoch.batch_size))
+            rows = own * self.remote.info.rows // max(1, self.epoch.count)
+            most = max(1, min(most, COPIED_PARCEL_BYTES // max(1, rows * self.remote.row_bytes)))
+        return Receiver(self.remote, self.options, start, most, self.convert, self.tally, caller)
+
+    def state(self, position: Position) -> dict[str, Any]:
+        return self._state(position).to_dict()
+
+    def restored(self, state: Mapping[str, Any]) -> tuple[Self, Position]:
+        saved = State.from_dict(state)
+        remote = repinned(saved, self._state(saved.position), self.request, self.opened)
+        opened = dataclasses.replace(self.opened, remote=remote)
+        factors = {name: saved.factors[name] for name in self.factors}
+        return dataclasses.replace(self, opened=opened, factors=factors), saved.position
+
+    def close(self) -> None:
+        if self.daemon:
+            self.daemon.release()
+
+    def row_ids(self, step: int) -> Ids:
+        return self.remote.row_ids(*self.epoch.position_of(step))
+
+    def gather(self, row_ids: Any) -> Any:
+        ids = to_numpy(row_ids, "row_ids")
+        if ids.ndim != 1:
+            raise InvalidArgumentError(f"row_ids has shape {list(ids.shape)}; give a flat list")
+        ids = checked_ids(ids, self.remote.spec.store_rows, "row_ids")
+        return self.convert(self.remote.gather(ids), None)
+
+    def moments(self, array: str | None, sample: int | None) -> Moments:
+        if array is None:
+            names = activation_arrays(self.remote.info)
+            if len(names) != 1:
+                raise InvalidArgumentError(f"name the array; the feed reads {listing(names)}")
+            (array,) = names
+        rows = 0 if sample is None else whole_number("sample", sample, 1)
+        if array == ROW_ID:
+            raise InvalidArgumentError(
+                f"{ROW_ID!r} numbers the rows and is not stored, so it has no moments; "
+                "name an array or a column"
+            )
+        try:
+            moments = self.remote.of_rows().moments(arguments.text("array", array), rows)
+        except NotFoundError:
+            outputs = self.request.outputs
+            if output := dict(zip(outputs.keys or (), outputs.specs, strict=False)).get(array):
+                raise NotFoundError(
+                    f"{array!r} is a key of the batch, not a stored array; "
+                    f"name what it holds: {listing(output.arrays)}"
+                ) from None
+            raise
+        assert moments is not None
+        return moments
+
+    def stats(self) -> Stats:
+        tally = self.tally
+        mean = tally.load_seconds / max(1, tally.batches)
+        return cast(Stats, {**vars(tally), "mean_load_seconds": mean})
+
+    def _state(self, position: Position) -> State:
+        return State.of(self.remote.info, position, self.normalize, self.factors)
+
+
+def open_source(
+    ranks: Ranks,
+    share: Share,
+    source: str | os.PathLike[str],
+    *,
+    server: str | Sequence[str] | None = None,
+    memory: int | str | None = None,
+    arrays: Arrays = None,
+    batch_size: int = 4096,
+    seed: int = 0,
+    shuffle: Shuffle = True,
+    subset: Any = None,
+    where: str | None = None,
+    store_rows: int | None = None,
+    prefetch: int = 4,
+    normalize: str | Mapping[str, NumpyFactors] | None = None,
+    transport: str = "auto",
+    timeout: float | None = None,
+    unit: str = "rows",
+    name: str | None = None,
+    token: str | None = None,
+    tls: bool | TLS | None = None,
+) -> StoreSource:
+    """Check `actfeed.Feed`'s arguments, and open `share` of each batch that they describe."""
+    if not isinstance(source, str | os.PathLike):
+        raise InvalidArgumentError(
+            f"source is a {type(source).__name__}; give a store's name, path or URL, "
+            "or use actfeed.TensorBuffer for a tensor"
+        )
+    addresses = arguments.addresses(server, memory)
+    require_usable_grpc()
+    request = Request(
+        store=arguments.text("source", os.fspath(source) if addresses else store_location(source)),
+        outputs=Outputs.of(arrays),
+        batch_size=whole_number("batch_size", batch_size, 1),
+        seed=whole_number("seed", seed, -(1 << 63), (1 << 64) - 1) % (1 << 64),
+        shuffle=checked_shuffle(shuffle),
+        where=arguments.text("where", where),
+        by_item=arguments.choice("unit", unit, ("rows", "items")) == "items",
+        store_rows=None if store_rows is None else whole_number("store_rows", store_rows, 1),
+    )
+    options = StreamOptions(
+        share,
+        whole_number("prefetch", prefetch, 0, 1 << 30),
+        arguments.choice("transport", transport, ("auto", "shm", "grpc")),
+        arguments.text("name", name),
+    )
+    timeout, credentials = arguments.seconds("timeout", timeout), Credentials(token, tls)
+    if seed and shuffle is False and not isinstance(seed, arguments.DerivedSeed):
+        arguments.no_effect("seed", "the rows are not shuffled")
+    for unused, value in {"name": name, "token": token, "tls": tls}.items():
+        if value and not addresses:
+            arguments.no_effect(unused, "it is for the daemon at server=, and there is none")
+            credentials = Credentials()
+
+    budget = None if memory is None else parse_size(memory)
+    daemon = None if addresses else PrivateDaemon(budget, ranks.on_host)
+    with closed_on_error() as stack:
+        if daemon:
+            stack.callback(daemon.release)
+        replicas = Replicas(daemon.addresses if daemon else addresses.copy, credentials, timeout)
+        opened = open_request(replicas, request, subset, ranks.world_size)
+        factors = resolve_factors(normalize, opened.remote, opened.store)
+        for advice in opened.remote.info.advice:
+            arguments.warn(advice)
+    logger.info(
+        "feed of %r: rank %d of %d, %d rows selected, local batch size %d",
+        *(request.store, ranks.rank, ranks.world_size, opened.remote.info.rows),
+        len(share.of(request.batch_size)),
+    )
+    mode = "given" if isinstance(normalize, Mapping) else normalize or "none"
+    return StoreSource(request, opened, options, mode, factors, daemon)

@@ -1,0 +1,117 @@
+"""The same rows of several stores, side by side: the source behind `actfeed.Aligned`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from actfeed._core import members
+from actfeed._core.factors import NumpyFactors
+from actfeed._core.matching import require_match, require_one_order
+from actfeed._core.source import Epoch, Source, Stream, closed_on_error
+from actfeed._core.store import Stats, StoreSource
+from actfeed._remote.receiver import Caller
+from actfeed_proto.errors import InvalidArgumentError, MismatchError
+from actfeed_storage.order.rows import Position, Share
+
+_KIND = "Aligned"  # Saved states and fingerprints hold this word.
+_WHOLE_ONLY = members.WHOLE_ONLY | {"seed", "shuffle", "store_rows"}
+
+
+@dataclass(frozen=True, eq=False)
+class ZipSource(Source):
+    """A batch's value is a dict that holds each store's under its key."""
+
+    by_key: Mapping[str, StoreSource]
+
+    @property
+    def stores(self) -> list[StoreSource]:
+        return list(self.by_key.values())
+
+    @property
+    def epoch(self) -> Epoch:
+        return self.stores[0].epoch
+
+    @property
+    def fingerprint(self) -> str:
+        return members.joint_fingerprint(_KIND, self.stores)
+
+    @property
+    def factors(self) -> dict[str, Mapping[str, NumpyFactors]]:
+        return {key: store.factors for key, store in self.by_key.items()}
+
+    @property
+    def form(self) -> str:
+        return "{" + ", ".join(f"{key!r}: {s.form}" for key, s in self.by_key.items()) + "}"
+
+    def with_factors(self, factors: Iterator[Mapping[str, NumpyFactors]]) -> Self:
+        return type(self)({key: store.with_factors(factors) for key, store in self.by_key.items()})
+
+    def stream(self, start: Position, caller: Caller) -> Stream:
+        keys = list(self.by_key)
+        return members.JoinedStream(
+            self.stores,
+            lambda position: [position] * len(keys),
+            lambda values: dict(zip(keys, values, strict=True)),
+            self.epoch.batches,
+            start,
+            caller,
+        )
+
+    def state(self, position: Position) -> dict[str, Any]:
+        states = [store.state(position) for store in self.stores]
+        return members.joint_state(_KIND, keys=list(self.by_key), stores=states)
+
+    def restored(self, state: Mapping[str, Any]) -> tuple[Self, Position]:
+        keys, states = members.state_fields(_KIND, state, "keys", "stores")
+        if keys != list(self.by_key):
+            raise MismatchError(
+                f"the state was saved with stores {keys!r}, not {list(self.by_key)!r}; "
+                "give the same keys in the same order"
+            )
+        labelled = {f"store {key!r}": store for key, store in self.by_key.items()}
+        stores, positions = zip(*members.each_restored(labelled, states), strict=True)
+        require_one_order(dict(zip(keys, states, strict=True)))
+        return type(self)(dict(zip(keys, stores, strict=True))), positions[0]
+
+    def close(self) -> None:
+        for store in self.stores:
+            store.close()
+
+    def gather(self, row_ids: Any) -> dict[str, Any]:
+        return {key: store.gather(row_ids) for key, store in self.by_key.items()}
+
+    def stats(self) -> dict[str, Stats]:
+        return {key: store.stats() for key, store in self.by_key.items()}
+
+
+def open_zip(
+    opener: members.Opener,
+    share: Share,
+    stores: Mapping[str, members.Member],
+    shared: Mapping[str, Any],
+    match: str | Sequence[str] | None = "token",
+) -> ZipSource:
+    """Check `actfeed.Aligned`'s arguments, and open `share` of each batch that they describe."""
+    if not (isinstance(stores, Mapping) and stores and all(isinstance(k, str) for k in stores)):
+        raise InvalidArgumentError(
+            f"stores ({stores!r}) must be a dict such as {{'base': 'a.zarr', 'chat': 'b.zarr'}}"
+        )
+    columns = [match] if isinstance(match, str) else match
+    if columns is not None and not (isinstance(columns, list | tuple) and columns):
+        raise InvalidArgumentError(f"match ({match!r}) must name one column or more, or be None")
+    opened: dict[str, StoreSource] = {}
+    with closed_on_error() as stack:
+        for key, store in stores.items():
+            with members.blaming(f"store {key!r}"):
+                own = members.member_arguments(store, shared, _WHOLE_ONLY)
+                if isinstance(own["source"], Mapping):
+                    raise InvalidArgumentError("a dict names no store; give a name or a path")
+                if opened:  # The default window differs with a store's width.
+                    own["shuffle"] = next(iter(opened.values())).shuffle
+                opened[key] = opener(own, share)
+                stack.callback(opened[key].close)
+        members.note_overridden(stores.values(), shared)
+        require_one_order({key: store.state(Position(0, 0)) for key, store in opened.items()})
+        if columns:
+            require_match(opened, columns)
+    return ZipSource(opened)

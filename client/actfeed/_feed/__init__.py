@@ -1,1 +1,0 @@
-"""`actfeed.Feed`: its arguments, its position and its tensors."""

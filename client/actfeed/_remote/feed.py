@@ -1,0 +1,139 @@
+"""An open feed as the daemons see it: a pinned spec, and the subset to send when one lacks it."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from actfeed._remote.link import Link
+from actfeed._remote.parcels import output_arrays, receive_data
+from actfeed._remote.replicas import Replicas, Stop
+from actfeed_proto.errors import SubsetMissingError, UnavailableError
+from actfeed_proto.v1 import actfeed_pb2 as pb
+from actfeed_proto.wire import FRAME_BYTES
+from actfeed_storage.dtypes import DTYPES, Array, Ids
+from actfeed_storage.moments import Moments
+from actfeed_storage.selection import Prefix, Selection
+
+T = TypeVar("T")
+
+_UPLOADS = 3
+_GATHER_ROWS = 1 << 14  # A request counts against the daemon's budget for as long as it is served.
+
+
+@dataclass(frozen=True)
+class RemoteFeed:
+    replicas: Replicas
+    info: pb.FeedInfo
+    subset: Selection | None
+
+    @classmethod
+    def open(cls, replicas: Replicas, spec: pb.FeedSpec, subset: Selection | None) -> "RemoteFeed":
+        """Every rank asks the replicas in the same order, so that all pin the same data."""
+        unopened = cls(replicas, pb.FeedInfo(spec=spec), subset)
+        if subset:
+            unopened.spec.subset_digest = subset.digest
+        info = unopened.run(lambda link: link.reply("OpenFeed", unopened.spec).feed)
+        return cls(replicas, info, subset)
+
+    @property
+    def spec(self) -> pb.FeedSpec:
+        return self.info.spec
+
+    @functools.cached_property
+    def batch_count(self) -> int:
+        """The batches in an epoch, with the partial one."""
+        return -(-self.info.count // self.spec.batch_size)
+
+    @property
+    def row_bytes(self) -> int:
+        outputs = self.info.outputs
+        return sum(math.prod(info.row_shape) * DTYPES[info.dtype].itemsize for info in outputs)
+
+    def of_rows(self) -> "RemoteFeed":
+        """The same selection as a feed of rows, unless it leaves some items out."""
+        some_items = self.subset and self.subset.digest != Prefix(self.spec.store_items).digest
+        if not self.spec.by_item or some_items:
+            return self
+        spec = pb.FeedSpec()
+        spec.CopyFrom(self.spec)
+        spec.by_item, spec.fingerprint = False, ""
+        spec.ClearField("store_items")
+        if self.subset:
+            spec.ClearField("subset_digest")
+        return RemoteFeed.open(self.replicas, spec, None)
+
+    def run(self, work: Callable[[Link], T], prefer: float = 0.0, stop: Stop | None = None) -> T:
+        def with_subset(link: Link) -> T:
+            for _ in range(_UPLOADS):
+                try:
+                    return work(link)
+                except SubsetMissingError:
+                    link.upload(self._subset_pieces())
+            return work(link)
+
+        return self.replicas.run(with_subset, prefer=prefer, stop=stop)
+
+    def row_ids(self, epoch: int, batch: int) -> Ids:
+        def ask(link: Link) -> Ids:
+            request = pb.RowIdsRequest(feed=self.spec, epoch=epoch, batch=batch)
+            replies = link.replies("GetRowIds", request)
+            for reply, first in replies:
+                return receive_data(reply.parcel.size, first, replies).view(np.int64)
+            raise UnavailableError("the call ended without an answer")
+
+        return self.run(ask)
+
+    def gather(self, ids: Ids) -> list[Array]:
+        outputs = self.info.outputs
+        arrays = [np.empty((len(ids), *info.row_shape), DTYPES[info.dtype]) for info in outputs]
+        done = 0
+
+        def ask(link: Link) -> None:
+            nonlocal done
+            while done < len(ids):
+                stop = min(len(ids), done + _GATHER_ROWS)
+                request = pb.GatherRequest(feed=self.spec, row_ids=ids[done:stop].tobytes())
+                replies = link.replies("Gather", request)
+                for reply, first in replies:
+                    data = receive_data(reply.parcel.size, first, replies)
+                    parts = output_arrays(reply.parcel, data, outputs)
+                    for array, part in zip(arrays, parts, strict=True):
+                        array[done : done + len(part)] = part
+                    done += reply.parcel.rows[0]
+                if done != stop:
+                    raise UnavailableError("the call ended before all rows were gathered")
+
+        self.run(ask)
+        return arrays
+
+    def moments(self, array: str, sample: int = 0, *, cached_only: bool = False) -> Moments | None:
+        request = pb.MomentsRequest(
+            feed=self.spec, array=array, sample=sample, cached_only=cached_only
+        )
+        reply = self.run(lambda link: link.reply("GetMoments", request))
+        if not reply.HasField("moments"):
+            return None
+        found, shape = reply.moments, tuple(reply.moments.row_shape)
+
+        def floats(data: bytes, shape: tuple[int, ...]) -> Array:
+            return np.frombuffer(data, np.float64, math.prod(shape)).reshape(shape).copy()
+
+        return Moments(
+            rows=found.rows,
+            mean=floats(found.mean, shape),
+            variance=floats(found.variance, shape),
+            mean_norm=floats(found.mean_norm, shape[:-1]),
+            mean_squared_norm=floats(found.mean_squared_norm, shape[:-1]),
+            sampled=found.sampled,
+        )
+
+    def _subset_pieces(self) -> Iterator[pb.SubsetPiece]:
+        assert self.subset is not None
+        payload = self.subset.payload()
+        yield pb.SubsetPiece(store=self.spec.store, form=self.subset.form, size=len(payload))
+        for start in range(0, len(payload), FRAME_BYTES):
+            yield pb.SubsetPiece(data=payload[start : start + FRAME_BYTES].tobytes())

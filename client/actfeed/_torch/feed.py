@@ -1,0 +1,127 @@
+"""`actfeed.Feed`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+
+from actfeed._core.request import Arrays
+from actfeed._core.steps import source_of
+from actfeed._core.store import Stats, StoreSource
+from actfeed._remote.credentials import TLS
+from actfeed._torch.dataset import Dataset
+from actfeed._torch.device import hand_over
+from actfeed._torch.factors import Factors, tensor_factors
+from actfeed._torch.opening import TensorOpener
+from actfeed_storage.moments import Moments
+from actfeed_storage.order.shuffle import Shuffle
+
+
+class Feed(Dataset[StoreSource]):
+    """A prefetched stream of shuffled batches from a store.
+
+    The rows of a step depend only on the store, the selection, `seed`, `shuffle`, `batch_size`
+    and the step's number. Everything else changes only the speed. A batch belongs to the caller,
+    who may keep it or change it in place. One thread at a time may use a feed.
+
+    Args:
+        source: The store's name on `server`; without one, its path or URL.
+        server: A daemon's address, or a list of replicas. None starts a private daemon.
+        memory: The private daemon's budget, in bytes or as text such as "2GiB".
+        arrays: A name gives a tensor, a list gives a dict of tensors, and `{"x": [names]}` stacks
+            arrays as `[B, L, d]`. None is the store's only activation array. "row_id" is always
+            there.
+        batch_size: Rows in a step, over all ranks.
+        seed: Picks the order.
+        shuffle: True, False, "global" or a `Window`.
+        subset: A boolean mask, integer ids, or the name of a stored subset.
+        where: A filter over the store's columns, such as "position > 0 and norm < 500".
+        store_rows: Use only this prefix of the store.
+        drop_last: Leave the partial batch out of `for x in feed`.
+        rank: This process's place among those that share each batch.
+        world_size: How many share it. Both come from torch.distributed by default.
+        group: The process group to take them from, such as the data-parallel one.
+        prefetch: Batches to keep ready. 0 fetches each on demand.
+        device: Where to put batches, ahead of time.
+        dtype: The type to cast activations to.
+        normalize: "unit_mean_squared_norm", "mean_norm_sqrt_d", "standardize", or another
+            feed's `factors`.
+        transport: "shm" for shared memory, "grpc" for messages, or "auto".
+        timeout: Seconds without progress, retries included, before an error. By default a daemon
+            that is not there is an error at once, and one that goes away gets two minutes.
+        unit: "items" shuffles whole sequences or voxel grids, and counts them in `batch_size`.
+        neighbor_maps: For voxel grids, arguments of `sparse.neighbor_map` to run ahead of time.
+        name: The run's label in the daemon's metrics.
+        token: A bearer token for the daemon. By default, the variable ACTFEED_TOKEN.
+        tls: True, or an `actfeed.TLS`, to connect over TLS.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        server: str | Sequence[str] | None = None,
+        memory: int | str | None = None,
+        arrays: Arrays = None,
+        batch_size: int = 4096,
+        seed: int = 0,
+        shuffle: Shuffle = True,
+        subset: Any = None,
+        where: str | None = None,
+        store_rows: int | None = None,
+        drop_last: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        prefetch: int = 4,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | str | None = None,
+        normalize: str | Mapping[str, Factors] | None = None,
+        transport: Literal["auto", "shm", "grpc"] = "auto",
+        timeout: float | None = None,
+        unit: Literal["rows", "items"] = "rows",
+        neighbor_maps: Sequence[Mapping[str, Any]] = (),
+        name: str | None = None,
+        token: str | None = None,
+        tls: bool | TLS | None = None,
+    ) -> None:
+        given = {key: value for key, value in locals().items() if key not in ("self", "__class__")}
+        opener = TensorOpener(given)
+        super().__init__(opener(opener.shared, opener.ranks.share), opener)
+
+    @property
+    def num_rows(self) -> int:
+        """The selected rows: those in one epoch, over all ranks."""
+        return self._reader.source.remote.info.rows
+
+    @property
+    def shuffle(self) -> Shuffle:
+        """The shuffle in use: False, "global", or a `Window` with every field set."""
+        return self._reader.source.shuffle
+
+    @property
+    def factors(self) -> dict[str, Factors]:
+        """What `normalize` does to each array, to fold into an SAE or give to another feed."""
+        return dict(tensor_factors(self._reader.source.factors))
+
+    @torch.inference_mode(False)
+    def row_ids(self, step: int) -> torch.Tensor:
+        """The row ids of a step, over all ranks. Nothing is read, and the feed does not move."""
+        return torch.from_numpy(source_of(self).row_ids(step))
+
+    @torch.inference_mode(False)
+    def gather(self, row_ids: Any) -> Any:
+        """These rows of the store, in this order, in the form of a batch of rows."""
+        return hand_over(self._device, source_of(self).gather(row_ids))
+
+    def moments(self, array: str | None = None, *, sample: int | None = None) -> Moments:
+        """The mean, variance and norms of an array's selected rows, as stored.
+
+        Unless they are cached, this reads all those rows, or a fixed `sample` of that many.
+        """
+        return source_of(self).moments(array, sample)
+
+    def stats(self) -> Stats:
+        """What this rank has received, and how long it waited for it."""
+        return self._reader.source.stats()

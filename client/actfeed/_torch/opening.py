@@ -1,0 +1,59 @@
+"""Opens the stores of a feed, a mixture or aligned stores as sources of tensors."""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from actfeed._core import arguments
+from actfeed._core.factors import activation_arrays
+from actfeed._core.source import Ranks, closed_on_error
+from actfeed._core.store import StoreSource, open_source
+from actfeed._torch.delivery import Delivery, Finish
+from actfeed._torch.device import checked_device
+from actfeed._torch.factors import numpy_factors
+from actfeed._torch.ranks import ranks_on_this_host, resolve_ranks
+from actfeed_proto.errors import InvalidArgumentError
+from actfeed_storage.dtypes import float_name
+from actfeed_storage.order.rows import Share
+from actfeed_storage.store import listing
+
+_CORE_ARGUMENTS = inspect.signature(open_source).parameters.keys() - {"ranks", "share"}
+
+
+class TensorOpener:
+    """Takes out of a feed's arguments those that hold for all of its stores.
+
+    `shared` is the rest. With `defer_maps`, the stores build no neighbour maps, and
+    `deferred_maps` lists them for whoever joins their grids.
+    """
+
+    def __init__(self, options: Mapping[str, Any], *, defer_maps: bool = False) -> None:
+        self.shared = dict(options)
+        given = (self.shared.pop(name, None) for name in ("rank", "world_size", "group"))
+        rank, world_size = resolve_ranks(*given)
+        self.ranks = Ranks(rank, world_size, ranks_on_this_host(world_size))
+        self.device = checked_device(self.shared.pop("device", None))
+        self.drop_last = bool(self.shared.pop("drop_last", False))
+        self.deferred_maps: list[Mapping[str, Any]] = []
+        self._defer_maps = defer_maps
+
+    def __call__(self, given: Mapping[str, Any], share: Share) -> StoreSource:
+        own = dict(given, normalize=numpy_factors(given.get("normalize")))
+        dtype, maps = own.pop("dtype", None), arguments.neighbor_maps(own.pop("neighbor_maps", ()))
+        if unknown := own.keys() - _CORE_ARGUMENTS:
+            raise InvalidArgumentError(f"Feed has no argument {listing(map(str, unknown))}")
+        dtype = None if dtype is None else getattr(torch, float_name(dtype))
+        with closed_on_error() as stack:
+            source = open_source(self.ranks, share, **own)
+            stack.callback(source.close)
+            if maps and not source.opened.has_coords:
+                raise InvalidArgumentError('neighbor_maps needs unit="items" and a `coords` array')
+            if dtype is not None and not activation_arrays(source.remote.info):
+                arguments.no_effect("dtype", "no floating-point activation array is read")
+        if self._defer_maps:
+            self.deferred_maps += [each for each in maps if each not in self.deferred_maps]
+            maps = ()
+        return source.map(functools.partial(Delivery, Finish(self.device, dtype, maps)))

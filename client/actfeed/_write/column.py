@@ -1,0 +1,19 @@
+"""`actfeed.add_column`."""
+
+import os
+from typing import Any
+
+from actfeed._write.writer import exact_array
+from actfeed_storage.write.column import write_column
+from actfeed_storage.write.rows import WriteOptions
+
+
+def add_column(
+    store: str | os.PathLike[str], name: str, values: Any, *, allow_nonfinite: bool = False
+) -> None:
+    """Add a column with one of `values` for each row of the store, all at once or not at all.
+
+    No other array is rewritten, and running feeds and their saved states are not disturbed.
+    """
+    options = WriteOptions(allow_nonfinite=allow_nonfinite)
+    write_column(os.fspath(store), name, exact_array(values, f"column {name!r}"), options)
