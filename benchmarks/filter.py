@@ -7,10 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+import actfeed
 from actfeed_storage.opening import open_store
 from actfeed_storage.where import evaluate_where, where_bytes
-from actfeed_storage.write.appender import Appender
-from actfeed_storage.write.rows import WriteOptions
 from benchmarks.report import Result, at_most, show
 
 SECONDS = 5.0
@@ -30,7 +29,7 @@ def write_columns(path: Path, rows: int) -> None:
         "resid_norm": random.lognormal(4.5, 0.2, step).astype("f4")
         * np.where(position, 1, 22).astype("f4"),
     }
-    writer = Appender(path, "x", WriteOptions(chunk_rows=64, shard_rows=131_072))
+    writer = actfeed.Writer(path, chunk_rows=64, shard_rows=131_072)
     for start in range(0, rows, step):
         columns["doc"] = np.arange(start, start + step) // (8 * CONTEXT)
         writer.append({name: values[: rows - start] for name, values in columns.items()})

@@ -28,6 +28,11 @@ class Commit(NamedTuple):
     items: int
     hash: str
 
+    def followed_by(self, rows: int, items: int, digests: Iterable[str]) -> "Commit":
+        """The next commit, whose new chunks have these digests."""
+        chained = " ".join([self.hash, str(rows), str(items), *digests])
+        return Commit(rows, items, hashlib.sha256(chained.encode()).hexdigest()[:32])
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -53,12 +58,6 @@ class Manifest:
         """The first commit that holds `rows` rows."""
         index = bisect.bisect_left(self.commits, rows, key=lambda commit: commit.rows)
         return self.commits[index] if index < len(self.commits) else self.head
-
-    def with_commit(self, rows: int, items: int, digests: Iterable[str]) -> "Manifest":
-        """This manifest after a commit whose new chunks have these digests."""
-        chained = " ".join([self.head.hash, str(rows), str(items), *digests])
-        commit = Commit(rows, items, hashlib.sha256(chained.encode()).hexdigest()[:32])
-        return dataclasses.replace(self, commits=(*self.commits, commit))
 
     def to_attribute(self) -> dict[str, Any]:
         fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import zarr
 
+from actfeed import Writer
 from actfeed_proto.errors import CorruptDataError, InvalidArgumentError
 from actfeed_storage.dtypes import DTYPES
 from actfeed_storage.format.arrays import ArrayInfo
@@ -17,9 +18,7 @@ from actfeed_storage.moments import (
     cache,
     cached_moments,
     compute_moments,
-    load_accumulator,
     moments_bytes,
-    save_moments,
 )
 from actfeed_storage.opening import open_store
 from actfeed_storage.selection import Prefix, from_sorted_ids
@@ -215,14 +214,12 @@ def test_the_cache_keeps_a_bounded_number_of_files(path, monkeypatch):
 
 
 def test_the_committed_moments_survive_later_commits_and_those_that_never_happen(path):
-    committed = open_store(path).manifest
-    save_moments(path, committed, "x", accumulated(rows_for(range(1000))))
-    for rows in (1001, 1002, 1003):
-        pending = committed.with_commit(rows, 0, [])
-        save_moments(path, pending, "x", accumulated(rows_for(range(rows))))
-    assert load_accumulator(path, pending, "x").rows == 1003
-    assert load_accumulator(path, committed.with_commit(1003, 0, ["diverged"]), "x") is None
+    before = (path / "zarr.json").read_bytes()
+    with Writer(path, "a") as writer:
+        writer.append({"x": -rows_for(range(10)), "token": np.zeros(10, np.int32)})
+    (path / "zarr.json").write_bytes(before)  # As after a crash just before the commit point.
     for _ in range(3):
         write_store(path, 10, mode="a", shard_rows=256)
-    found = cached_moments(open_store(path), "x", 1000, Prefix(1000))
-    assert_moments_of(found, rows_for(range(1000)))
+    for rows in (1000, 1010):
+        found = cached_moments(open_store(path), "x", rows, Prefix(rows))
+        assert_moments_of(found, rows_for(range(rows)))

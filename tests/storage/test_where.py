@@ -38,7 +38,7 @@ def store_of(path, columns, chunk_rows=3):
         chunk_rows=chunk_rows, shard_rows=2047 * chunk_rows, allow_nonfinite=True
     )
     writer = Appender(path, "x", options)
-    writer.append(columns)
+    writer.append(lambda: (columns, None))
     writer.close()
     return open_store(path)
 

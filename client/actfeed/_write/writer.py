@@ -18,8 +18,8 @@ from actfeed._torch.pieces import as_pieces, boxes
 from actfeed._torch.team import current_team
 from actfeed_proto.errors import InvalidArgumentError, StorageError
 from actfeed_storage.dtypes import Array, float_name
-from actfeed_storage.write.assembly import Held, Outline
-from actfeed_storage.write.collective import Given, TeamAppender
+from actfeed_storage.write.appender import Appender, Given
+from actfeed_storage.write.pieces import LocalPieces, Outline
 from actfeed_storage.write.rows import WriteOptions
 from actfeed_storage.write.team import ALONE
 from actfeed_storage.write.threads import THREAD_PREFIX
@@ -73,7 +73,7 @@ class Writer:
         )
         self._path = os.fspath(path)
         team = ALONE if group is None else current_team(group)
-        self._appender = TeamAppender(self._path, mode, options, team)
+        self._appender = Appender(self._path, mode, options, team)
         self._pid = os.getpid()
         self._mutex = threading.Lock()
         weakref.finalize(self, _commit_unclosed, self._appender, self._mutex, self._path, self._pid)
@@ -149,16 +149,16 @@ def exact_array(values: Any, what: str) -> Array:
     return array
 
 
-def _converted(values: Any, what: str) -> Array | Held:
+def _converted(values: Any, what: str) -> Array | LocalPieces:
     pieces = as_pieces(values)
     if pieces is None:
         return exact_array(values, what)
     local = to_numpy(pieces.local, what)
     outline = Outline(tuple(pieces.global_shape), local.dtype.name, boxes(pieces, "global"))
-    return Held(outline, tuple(local[box.slices] for box in boxes(pieces, "local")))
+    return LocalPieces(outline, tuple(local[box.slices] for box in boxes(pieces, "local")))
 
 
-def _commit_unclosed(appender: TeamAppender, mutex: threading.Lock, path: str, pid: int) -> None:
+def _commit_unclosed(appender: Appender, mutex: threading.Lock, path: str, pid: int) -> None:
     if os.getpid() != pid or appender.closed:
         return
     if threading.current_thread().name.startswith(THREAD_PREFIX):

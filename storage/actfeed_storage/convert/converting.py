@@ -25,9 +25,7 @@ from actfeed_storage.selection import Prefix, Selection, intersect
 from actfeed_storage.store import Store
 from actfeed_storage.subsets import list_subsets, load_subset
 from actfeed_storage.where import evaluate_where
-from actfeed_storage.write.bulk import Job
-from actfeed_storage.write.folder import existing_manifest
-from actfeed_storage.write.job import describe
+from actfeed_storage.write.bulk import Job, has_rows_to_write
 from actfeed_storage.write.rows import with_layout
 from actfeed_storage.write.team import together
 
@@ -136,12 +134,7 @@ class _Converter:
             together(task.team, lambda: None if task.team.rank else finish())
 
     def _needs_rows(self, job: Job) -> bool:
-        """False if the writer is going to find the store finished, or refuse it."""
-        existing = existing_manifest(self._task.root)
-        if self._task.overwrite or existing is None or not existing.commits:
-            return True
-        whole = existing.finished and existing.head.rows == job.rows
-        return not whole and existing.job == describe(job, self._task.options)
+        return self._task.overwrite or has_rows_to_write(self._task.root, job, self._task.options)
 
     def _provenance(self) -> Mapping[str, Any]:
         conversion, theirs = self._conversion, self._store.provenance

@@ -1,7 +1,7 @@
 """Means, variances and norms of an array's rows: gathered, computed and cached."""
 
 from actfeed_storage.moments.accumulator import Accumulator, Moments
-from actfeed_storage.moments.cache import load_accumulator, save_moments
+from actfeed_storage.moments.cache import load_accumulator, moments_file
 from actfeed_storage.moments.compute import cached_moments, compute_moments, moments_bytes
 
 __all__ = [
@@ -11,5 +11,5 @@ __all__ = [
     "compute_moments",
     "load_accumulator",
     "moments_bytes",
-    "save_moments",
+    "moments_file",
 ]

@@ -41,21 +41,19 @@ def moments_key(
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
-def save_moments(root: Path, manifest: Manifest, name: str, accumulator: Accumulator) -> None:
-    """Keep the moments of all the rows of `manifest`, which is about to be committed.
+def moments_file(
+    files: Files, manifest: Manifest, name: str, accumulator: Accumulator
+) -> tuple[str, bytes]:
+    """The place and the bytes for the moments of all the rows of `manifest`.
 
     Those of earlier commits stay, so that a feed pinned to one is normalised as it was then.
     """
-    if accumulator.rows == manifest.head.rows:  # Otherwise they are computed when first needed.
-        key = _whole_key(LocalFiles(root), manifest, name)
-        replace_file(root / name / (_GATHERED + key), _sealed(key, accumulator.to_bytes()))
+    key = _whole_key(files, manifest, name)
+    return f"{name}/{_GATHERED}{key}", _sealed(key, accumulator.to_bytes())
 
 
-def load_accumulator(root: Path, manifest: Manifest, name: str) -> Accumulator | None:
+def load_accumulator(files: Files, manifest: Manifest, name: str) -> Accumulator | None:
     """The moments of all the rows of `manifest`, to carry on from, if they are known."""
-    if name not in manifest.arrays:
-        return None
-    files = LocalFiles(root)
     return recall(NativeStore(files, manifest), name, _whole_key(files, manifest, name))
 
 

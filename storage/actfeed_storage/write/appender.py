@@ -1,195 +1,319 @@
-"""Appends rows to a store and commits them."""
+"""Appends rows to a store, from one rank or from all of a team's at once."""
 
-import dataclasses
+import hashlib
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import TypeVar, cast
 
-from actfeed_proto.errors import InvalidArgumentError, StorageError
+from actfeed_proto.errors import InvalidArgumentError, MismatchError, StorageError
 from actfeed_storage.dtypes import Array, Ids
-from actfeed_storage.io.durable import local_root, writing
 from actfeed_storage.manifest import ITEM_ENDS, Manifest
-from actfeed_storage.store import ArrayInfo
-from actfeed_storage.write.folder import StoreFolder
-from actfeed_storage.write.gatherer import Gatherer, Sums, load_sums, merge_sums, new_sums
-from actfeed_storage.write.items import COORDS, check_coords, checked_item_ends
-from actfeed_storage.write.parts import Part
+from actfeed_storage.write.assembly import Assembly
+from actfeed_storage.write.background import BackgroundWriter
+from actfeed_storage.write.committer import Committer
+from actfeed_storage.write.folder import FolderSink
+from actfeed_storage.write.items import COORDS, agreed_lengths, appended_item_ends
+from actfeed_storage.write.pieces import LocalPieces, Outline, check_pieces, checked_cover, joined
 from actfeed_storage.write.rows import WriteOptions, checked_rows, common_length, with_layout
-from actfeed_storage.write.shards import ArrayWriter
-from actfeed_storage.write.threads import Workers, interrupt_deferred
-from actfeed_storage.write.unused import warn_unused
+from actfeed_storage.write.shards import Part, ShardWriter
+from actfeed_storage.write.sums import SumWorkers
+from actfeed_storage.write.team import ALONE, Team, together
+from actfeed_storage.write.threads import interrupt_deferred
+from actfeed_storage.write.unused import warn_overruled, warn_unused
+
+T = TypeVar("T")
+
+Given = tuple[Mapping[str, Array | LocalPieces], Array | None]
+"""One rank's arrays, and the lengths of the items that divide them."""
 
 _COMMIT_SECONDS = 60.0
-_COMMIT_SHARE = 0.025  # A commit costs about twice its own time: the last shards are then copied.
+# The share of the time spent in commits that fall due. They cost about as much again afterwards,
+# because the next append copies each array's last shard.
+_COMMIT_SHARE = 0.025
 
 
 class Appender:
-    """The writer for NumPy arrays. `rows` and `items` count what was appended, committed or not.
+    """Every rank makes the same calls. Rank 0 has the committer, and its options count.
 
     The store stays as it was found until rows are accepted, or until `commit` or `close`.
+    `rows` counts the store's rows, committed or not.
     """
 
-    def __init__(self, path: str | Path, mode: str, options: WriteOptions) -> None:
-        self._root = local_root(path)
-        self._options = options
-        with writing(self._root):
-            self._folder = StoreFolder(self._root, mode, self._refuse_unfinished_job)
-        self.fence = self._folder.fence
-        manifest = self._folder.manifest
-        provenance = {**manifest.provenance, **options.provenance}
-        self.manifest = dataclasses.replace(manifest, provenance=provenance)
-        self.rows, self.items, _ = manifest.head
+    def __init__(
+        self, path: str | Path, mode: str, options: WriteOptions, team: Team = ALONE
+    ) -> None:
         self.closed = False
-        self._writers: dict[str, ArrayWriter] = {}
-        self._syncer = Workers("sync")
-        self._gatherer = Gatherer()
+        self._sink = FolderSink(path)
+        self._where = self._sink.files.location
+        self._team = team
+        self._committer: Committer | None = None
+        # Rank 0 makes these when it has the first rows, and the first items.
+        self._row_writer: ShardWriter | None = None
+        self._item_writer: ShardWriter | None = None
+        self._summing = SumWorkers()
         self._commit_due = time.monotonic() + _COMMIT_SECONDS
+
+        def claim() -> tuple[str, Manifest, WriteOptions]:
+            vet = self._refuse_unfinished_job
+            self._committer = committer = Committer(self._sink, mode, vet, options.provenance)
+            if committer.manifest.arrays:
+                warn_unused(self._where, options, committer.manifest)
+            return committer.token, committer.manifest, options
+
         try:
-            with writing(self._root):
-                self._sums: Sums = load_sums(self._root, manifest)
-            if manifest.arrays:
-                warn_unused(self._root, options, self.manifest)
+            token, manifest, self._options = self._on_rank_0("open", claim)
+            self.rows, self._items, _ = manifest.head
+            self._on_all("open", lambda: self._sink.join(token))
+            warn_overruled(self._where, team.rank, options, self._options)
         except BaseException:
             self._release()
             raise
 
-    def append(self, arrays: Mapping[str, Array], lengths: Array | None = None) -> None:
-        """Add aligned rows, which `lengths` divides into items. A refusal adds nothing."""
-        self.check_open()
-        arrays = checked_rows(arrays, self.manifest, self._options, self.rows)
-        count = common_length(arrays, self.rows)
-        ends = self.item_ends(count, lengths, arrays.get(COORDS))
+    def append(self, take: Callable[[], Given]) -> None:
+        """Add what `take` returns. It is called here so that all ranks see its errors.
+
+        A refusal adds nothing.
+        """
+        self._check_open()
+        if self._team.size > 1:
+            self._append_pieces(take)
+            return
+        given, lengths = take()
+        whole = {name: v for name, v in given.items() if not isinstance(v, LocalPieces)}
+        if len(whole) < len(given):
+            self._append_pieces(lambda: (given, lengths))
+            return
+        count = common_length(whole, self.rows)
+        arrays, manifest, ends = self._checked(whole, count, lengths, whole.get(COORDS))
         if count or len(ends):
-            with self.adding(self.laid_out(arrays), ends):
-                self.write(arrays)
-
-    def item_ends(self, count: int, lengths: Array | None, coords: Array | None) -> Ids:
-        """The ends of the items that divide the next `count` rows, or a refusal."""
-        ends = checked_item_ends(lengths, count, self.rows)
-        if (
-            (self.rows or self.items)
-            and (count or len(ends))
-            and bool(len(ends)) != bool(self.items)
-        ):
-            state, remedy = ("holds", "with") if self.items else ("has no", "without")
-            raise InvalidArgumentError(f"the store {state} items; append {remedy} lengths")
-        if len(ends) and coords is not None:
-            check_coords(coords, ends, self.rows, self.items)
-        return ends
-
-    def laid_out(self, arrays: Mapping[str, Array]) -> Manifest:
-        """The manifest as it will be once rows like these are added."""
-        if self.manifest.arrays:
-            return self.manifest
-        return with_layout(self.manifest, arrays, self._options)
-
-    @contextmanager
-    def adding(self, manifest: Manifest, ends: Ids) -> Iterator[None]:
-        """One append, whose checked rows the block gives to `write` and `adopt`."""
-        if not self.manifest.arrays:
-            warn_unused(self._root, self._options, manifest)
-            self._sums = new_sums(manifest)
-        with self._changing():
-            if not self._writers:
-                self._folder.commit(dataclasses.replace(self.manifest, finished=False))
-                # A job's key no longer describes the rows.
-                self.manifest = dataclasses.replace(manifest, finished=False, job=None)
-            for info in manifest.arrays.values():
-                self._writer(info, self.rows)
-            yield
-            if len(ends):
-                self._writer(ITEM_ENDS, self.items).append(ends)
-                self.items += len(ends)
-        if time.monotonic() >= self._commit_due:
-            self.commit()
-
-    def write(self, arrays: Mapping[str, Array]) -> None:
-        with self._gatherer.adding(self._sums, arrays):
-            for name, values in arrays.items():
-                self._writers[name].append(values)
-        self.rows += len(values)
-
-    def adopt(self, part: Part) -> None:
-        """Count the next shard, which another writer has made durable."""
-        assert part.start == self.rows
-        for name, digest in zip(sorted(self.manifest.arrays), part.digests, strict=True):
-            self._writers[name].skip(part.stop, digest)
-        merge_sums(self._sums, part.sums)
-        self.rows = part.stop
+            with self._appending(manifest, count, ends) as writer:
+                self._write(writer, self.rows, arrays)
 
     def commit(self) -> None:
         """Make every appended row durable and visible to new feeds."""
-        self.check_open()
-        started = time.monotonic()
-        with self._changing():
-            if (self.rows, self.items) != self.manifest.head[:2]:
-                digests = [self._writers[name].seal() for name in sorted(self._writers)]
-                for writer in self._writers.values():
-                    writer.wait()
-                self.manifest = self.manifest.with_commit(self.rows, self.items, digests)
-            self._folder.commit(self.manifest, self._sums)
-        now = time.monotonic()
-        self._commit_due = now + max(_COMMIT_SECONDS, (now - started) / _COMMIT_SHARE)
+        self._check_open()
+        with self._left_on_failure():
+            self._on_rank_0("commit", self._commit)
 
-    def close(self, *, finished: bool = True) -> None:
-        """Commit and let go of the store. `finished=False` commits only if rows were added."""
+    def close(self) -> None:
+        """Commit, mark the store finished and let go of it."""
+
+        def finish() -> None:
+            committer = self._own_committer
+            committer.change(finished=True)
+            self._commit()
+            self._release()
+            if not committer.manifest.arrays:
+                warn_unused(self._where, self._options, committer.manifest)
+
         if not self.closed:
-            self.manifest = dataclasses.replace(self.manifest, finished=finished)
             try:
-                if finished or self._writers:
-                    self.commit()
+                self._on_all("close", lambda: None)  # It is finished only if all ranks say so.
+                self._on_rank_0("close", finish)
+            finally:
+                self.leave()
+
+    def leave(self) -> None:
+        """Commit any new rows and let go, without the other ranks and without finishing."""
+        if not self.closed:
+            try:
+                if self._row_writer:
+                    self._commit()
             finally:
                 self._release()
-            if finished and not self.manifest.arrays:
-                warn_unused(self._root, self._options, self.manifest)
 
-    def check_open(self) -> None:
-        if self.closed:
-            raise StorageError(
-                f"the writer of {self._root} is closed, with {self._folder.manifest.head.rows:,} "
-                'rows committed; open a new one with mode="a"'
-            )
+    def _append_pieces(self, take: Callable[[], Given]) -> None:
+        mine: dict[str, LocalPieces] = {}
 
-    def _writer(self, info: ArrayInfo, start: int) -> ArrayWriter:
-        if info.name not in self._writers:
-            committed = self._folder.manifest
-            if not (committed.head.items if info == ITEM_ENDS else committed.arrays):
-                self._folder.create_array(self.manifest, info)
-            self._writers[info.name] = ArrayWriter(
-                self.fence, self.manifest, info, start, self._syncer
-            )
-        return self._writers[info.name]
+        def outline() -> tuple[dict[str, Outline], Array | None]:
+            given, lengths = take()
+            mine.update({name: LocalPieces.of(values) for name, values in given.items()})
+            return {name: pieces.outline for name, pieces in mine.items()}, lengths
+
+        def check_mine() -> LocalPieces | None:
+            """Returns this rank's coordinates, since rank 0 can check only whole items."""
+            check_pieces(mine, self._options, self.rows)
+            coords = None if lengths is None else mine.get(COORDS)
+            return coords if coords and coords.outline.shape[1:] == (3,) else None
+
+        outlines, all_lengths = zip(*self._on_all("append", outline), strict=True)
+        shapes = {name: each.stand_in() for name, each in checked_cover(outlines).items()}
+        lengths = agreed_lengths(all_lengths)
+        coords = self._on_all("append", check_mine)
+        count = common_length(shapes, self.rows)
+        no_rows = {name: values[:0] for name, values in shapes.items()}
+        _, manifest, ends = self._on_rank_0(
+            "append", lambda: self._checked(no_rows, count, lengths, joined(coords))
+        )
+        if count or len(ends):
+            rows, rank = range(self.rows, self.rows + count), self._team.rank
+            assembly = Assembly(self._sink, outlines, mine, rank, rows, manifest.shard_rows)
+            with self._left_on_failure(), closing(assembly):
+                self._write_assembly(assembly, manifest, ends)
+            self.rows = rows.stop
+
+    def _write_assembly(self, assembly: Assembly, manifest: Manifest, ends: Ids) -> None:
+        appending = ExitStack()
+
+        def begin() -> None:
+            if self._committer:
+                appending.enter_context(self._appending(manifest, len(assembly.rows), ends))
+            assembly.send()
+
+        def write_edge(rows: range) -> None:
+            if self._row_writer:
+                for batch, arrays in assembly.read(rows):
+                    arrays = checked_rows(arrays, manifest, self._options, batch.start)
+                    self._write(self._row_writer, batch.start, arrays)
+
+        def write_shards() -> list[Part]:
+            write_edge(assembly.head)
+            with closing(BackgroundWriter(self._sink, manifest, self._options)) as writer:
+                for shard in assembly.shards:
+                    for batch, arrays in assembly.read(shard):
+                        writer.write(batch.start, arrays, last=batch.stop == shard.stop)
+                return list(writer.parts(assembly.rows.stop))
+
+        def end() -> None:
+            if parts:
+                self._seal(self._row_writer)
+                self._own_committer.add(map(_digested, sorted(parts, key=lambda part: part.start)))
+            write_edge(assembly.tail)
+            appending.close()
+
+        with appending:
+            self._on_all("append", begin)
+            parts = [part for parts in self._on_all("append", write_shards) for part in parts]
+            self._on_rank_0("append", end)
+
+    # The methods from here to `_commit` run on rank 0 alone.
+
+    @property
+    def _own_committer(self) -> Committer:
+        assert self._committer
+        return self._committer
+
+    def _checked(
+        self, arrays: Mapping[str, Array], count: int, lengths: Array | None, coords: Array | None
+    ) -> tuple[dict[str, Array], Manifest, Ids]:
+        """The rows as they will be stored, the manifest that suits them, and their items' ends."""
+        manifest = self._own_committer.manifest
+        arrays = checked_rows(arrays, manifest, self._options, self.rows)
+        ends = appended_item_ends(lengths, coords, count, self.rows, self._items)
+        if not manifest.arrays:
+            manifest = with_layout(manifest, arrays, self._options)
+        return arrays, manifest, ends
+
+    @contextmanager
+    def _appending(self, manifest: Manifest, count: int, ends: Ids) -> Iterator[ShardWriter]:
+        """One accepted append. The block writes its `count` rows."""
+        committer = self._own_committer
+        if is_new := not committer.manifest.arrays:
+            warn_unused(self._where, self._options, manifest)
+        with self._changing():
+            if not self._row_writer:
+                committer.change(finished=False)
+                committer.commit()
+                if is_new:
+                    committer.lay_out(manifest)
+                # The store will hold rows that no job wrote, so none may resume it.
+                committer.change(finished=False, job=None)
+                self._row_writer = ShardWriter(self._sink, manifest, manifest.arrays.values())
+            yield self._row_writer
+            if len(ends):
+                if not self._items:
+                    committer.create(ITEM_ENDS)
+                if not self._item_writer:
+                    self._item_writer = ShardWriter(self._sink, manifest, [ITEM_ENDS])
+                self._item_writer.write(self._items, {ITEM_ENDS.name: ends})
+            self.rows += count
+            self._items += len(ends)
+        if time.monotonic() >= self._commit_due:
+            self._commit()
+
+    def _write(self, writer: ShardWriter, start: int, arrays: Mapping[str, Array]) -> None:
+        with self._summing.adding(self._own_committer.sums, arrays):
+            writer.write(start, arrays)
+
+    def _seal(self, *writers: ShardWriter | None) -> None:
+        sealed = [writer.seal() for writer in writers if writer and writer.has_rows]
+        self._own_committer.add(part.result() for part in sealed)
+
+    def _commit(self) -> None:
+        started = time.monotonic()
+        with self._changing():
+            self._seal(self._row_writer, self._item_writer)
+            self._own_committer.hash_parts(self._items)
+            self._own_committer.commit()
+        now = time.monotonic()
+        self._commit_due = now + max(_COMMIT_SECONDS, (now - started) / _COMMIT_SHARE)
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
         """A failure part way leaves the arrays unequal, so nothing more may be committed.
 
-        Ctrl-C waits for that reason: it would cost every row since the last commit.
+        Ctrl-C is held back for that reason: it would cost every row since the last commit.
         """
         with interrupt_deferred():
             try:
-                with writing(self._root):
-                    yield
+                yield
             except BaseException:
                 self._release()
                 raise
 
-    def _release(self) -> None:
-        self.closed = True
+    @contextmanager
+    def _left_on_failure(self) -> Iterator[None]:
         try:
-            self._gatherer.close()
-            self._syncer.shutdown()
-            for writer in self._writers.values():
-                writer.abandon()
-        finally:
-            self._folder.close()
+            yield
+        except BaseException:
+            self.leave()
+            raise
+
+    def _release(self) -> None:
+        if not self.closed:
+            self.closed = True
+            with ExitStack() as stack:  # Last in, first closed: the claim must go last.
+                for each in (self._committer, self._row_writer, self._item_writer, self._summing):
+                    if each:
+                        stack.callback(each.close)
+
+    def _on_rank_0(self, call: str, work: Callable[[], T]) -> T:
+        """The result of `work`, which only rank 0 does."""
+        return cast(T, self._on_all(call, lambda: None if self._team.rank else work())[0])
+
+    def _on_all(self, call: str, work: Callable[[], T]) -> list[T]:
+        results = together(self._team, lambda: (call, work()))
+        for rank, (other, _) in enumerate(results):
+            if other != call:
+                self.leave()
+                raise MismatchError(
+                    f"rank {self._team.rank} called {call} while rank {rank} called {other}; "
+                    "make the same calls on every rank, with append({}) where one has no pieces"
+                )
+        return [result for _, result in results]
+
+    def _check_open(self) -> None:
+        if self.closed:
+            rows = self._committer and self._committer.committed.head.rows
+            raise StorageError(
+                f"the writer of {self._where} is closed"
+                + ("" if rows is None else f", with {rows:,} rows committed")
+                + '; open a new one with mode="a"'
+            )
 
     def _refuse_unfinished_job(self, manifest: Manifest) -> None:
         """A job commits at the ends of shards, which may lie inside an item."""
         job = manifest.job
         if job and job.get("item_boundaries") and manifest.head.rows != job.get("rows"):
             raise InvalidArgumentError(
-                f"{self._root} holds the first {manifest.head.rows:,} rows of an unfinished "
+                f"{self._where} holds the first {manifest.head.rows:,} rows of an unfinished "
                 "harvest, import or conversion; run that again to finish it, then append"
             )
+
+
+def _digested(part: Part) -> Part:
+    """A shard written apart enters an append's hash as its digest. Identities depend on that."""
+    digests = {n: hashlib.sha256(each).hexdigest().encode() for n, each in part.checksums.items()}
+    return part._replace(checksums=digests)

@@ -20,10 +20,10 @@ class Box(NamedTuple):
         return tuple(slice(o, o + s) for o, s in zip(self.offsets, self.sizes, strict=True))
 
     def fits(self, shape: Sequence[int]) -> bool:
-        return all(part.stop <= size for part, size in zip(self.slices, shape, strict=True))
+        return all(axis.stop <= size for axis, size in zip(self.slices, shape, strict=True))
 
     def __str__(self) -> str:
-        return "[" + ", ".join(f"{part.start}:{part.stop}" for part in self.slices) + "]"
+        return "[" + ", ".join(f"{axis.start}:{axis.stop}" for axis in self.slices) + "]"
 
 
 def first_overlap(boxes: Sequence[Box]) -> tuple[int, int] | None:

@@ -2,24 +2,27 @@
 
 import contextlib
 import dataclasses
+import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from actfeed_proto.errors import InvalidArgumentError, NotFoundError, StoreExistsError
 from actfeed_storage.dtypes import Array
-from actfeed_storage.io.durable import local_root, writing
+from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.manifest import Manifest, check_array_name
-from actfeed_storage.store import ArrayInfo
-from actfeed_storage.write.folder import StoreFolder, existing_manifest
+from actfeed_storage.write.committer import Committer
+from actfeed_storage.write.folder import FolderSink
+from actfeed_storage.write.metadata import existing_manifest
 from actfeed_storage.write.rows import WriteOptions, checked_array, chunked
-from actfeed_storage.write.shards import ArrayWriter
-from actfeed_storage.write.threads import Workers
+from actfeed_storage.write.shards import write_array
 
 _STEP_ROWS = 1 << 20
 
 
 def write_column(path: str | Path, name: str, values: Array, options: WriteOptions) -> None:
     """The commit chain and the default shuffle stay as they are, and so do feeds' orders."""
-    root = local_root(path)
+    sink = FolderSink(path)
+    root = sink.files.location
     check_array_name(name)
 
     def vet(manifest: Manifest | None) -> None:
@@ -38,22 +41,19 @@ def write_column(path: str | Path, name: str, values: Array, options: WriteOptio
                 f"give one value for each of the store's {manifest.head.rows:,} rows"
             )
 
-    with writing(root):
-        vet(existing_manifest(root))
-        starts = range(0, len(values), _STEP_ROWS)
-        for start in starts:
-            checked_array(name, values[start : start + _STEP_ROWS], options, start)
-        with contextlib.closing(StoreFolder(root, "a")) as folder, Workers("sync") as syncer:
-            manifest = folder.manifest
-            vet(manifest)  # Again, now that no one else can change it.
-            info = chunked(manifest, ArrayInfo(name, values.dtype.name, (), 1))
-            folder.create_array(manifest, info)
-            writer = ArrayWriter(folder.fence, manifest, info, 0, syncer)
-            try:
-                for start in starts:
-                    piece = values[start : start + _STEP_ROWS]
-                    writer.append(checked_array(name, piece, options, start))
-                info = dataclasses.replace(info, digest=writer.flush()[:32])
-            finally:
-                writer.abandon()
-            folder.commit(dataclasses.replace(manifest, arrays={**manifest.arrays, name: info}))
+    def batches() -> Iterator[Array]:
+        for start in range(0, len(values), _STEP_ROWS):
+            yield checked_array(name, values[start : start + _STEP_ROWS], options, start)
+
+    vet(existing_manifest(sink))
+    for _ in batches():  # A bad value is refused before the store is touched.
+        pass
+    with contextlib.closing(Committer(sink, "a", vet, {})) as committer:
+        manifest = committer.manifest
+        vet(manifest)  # The store may have been removed before it was claimed.
+        info = chunked(manifest, ArrayInfo(name, values.dtype.name, (), 1))
+        committer.create(info)
+        checksums = write_array(sink, manifest, info, batches()).checksums[name]
+        info = dataclasses.replace(info, digest=hashlib.sha256(checksums).hexdigest()[:32])
+        committer.change(arrays={**manifest.arrays, name: info})
+        committer.commit()

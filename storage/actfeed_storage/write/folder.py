@@ -1,229 +1,148 @@
-"""A store's folder, held for writing: its lock, its metadata and its commit point."""
+"""The sink of a store on a local or shared file system."""
 
 import contextlib
-import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Sequence
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
-from actfeed_proto.errors import Error, InvalidArgumentError, StorageError, StoreExistsError
-from actfeed_storage.io.durable import PARTIAL, make_folder, replace_json
-from actfeed_storage.layout import Layout, array_salt
-from actfeed_storage.local_files import LocalFiles
-from actfeed_storage.manifest import (
-    ATTRIBUTE,
-    GROUP,
-    ITEM_ENDS,
-    METADATA,
-    PRIVATE_GROUP,
-    Manifest,
-    parse_manifest,
+from actfeed_proto.errors import StorageError
+from actfeed_storage.dtypes import Bytes
+from actfeed_storage.files import skip_bytes
+from actfeed_storage.io.durable import (
+    PARTIAL,
+    local_root,
+    make_folder,
+    partial_path,
+    sync_folder,
+    writing,
 )
-from actfeed_storage.store import ArrayInfo
-from actfeed_storage.write.gatherer import Sums, save_sums
+from actfeed_storage.local_files import LocalFiles
+from actfeed_storage.manifest import ITEM_ENDS
 from actfeed_storage.write.lock import LOCK_FILE, Fence, WriterLock
+from actfeed_storage.write.sink import Sink, Upload
+
+_PARTIALS = f".*{PARTIAL}"
+_WRITE_BACK_BYTES = 8 << 20
 
 
-def existing_manifest(root: Path) -> Manifest | None:
-    """The manifest at `root`, None if a store can be made there, and otherwise an error."""
-    files = LocalFiles(root)
-    manifest = parse_manifest(files.read(METADATA), files.name(METADATA))
-    if manifest is None and root.exists() and not _is_empty_folder(root):
-        raise StoreExistsError(
-            f"{root} exists and is not a store that actfeed wrote; "
-            "choose another path, or remove it yourself"
-        )
-    return manifest
+class FolderSink(Sink):
+    def __init__(self, path: str | Path) -> None:
+        self._root = local_root(path)
+        self.files = LocalFiles(self._root)
 
+    def claim(self) -> str:
+        with writing(self._root):
+            self._made_root = not self._root.exists()
+            make_folder(self._root)
+            self._lock = WriterLock(self._root)
+            self._fence = self._lock.fence
+            try:
+                # A stalled writer whose lock was taken then has nothing left to rename.
+                self._remove_partials()
+            except BaseException:
+                self.release()
+                raise
+        return self._fence.token
 
-def shared_fence(root: Path, token: str) -> Fence:
-    """Rank 0's lock as another rank sees it, or an error if the two do not share the folder."""
-    fence = Fence(root, token)
-    if not fence.holds():
-        raise StorageError(
-            f"{root} is not the folder that rank 0 writes to; "
-            "give every rank one path on a file system that they all share"
-        )
-    return fence
-
-
-class StoreFolder:
-    """Locks `root` and leaves in it exactly the committed rows.
-
-    `mode` is "x" to create a store, "a" to append to one or create it, and "w" to replace one.
-    `vet` may refuse a store with commits before it is appended to.
-
-    An old store is replaced only at the first `create_array` or `commit`, so a writer that fails
-    before it has rows costs nothing. A new store that never gets any is removed by `close`.
-    """
-
-    def __init__(
-        self, root: Path, mode: str, vet: Callable[[Manifest], None] | None = None
-    ) -> None:
-        if mode not in ("x", "a", "w"):
-            raise InvalidArgumentError(
-                f'unknown mode {mode!r}; use "x" to create, "a" to append or "w" to overwrite'
+    def join(self, token: str) -> None:
+        self._fence = Fence(self._root, token)
+        if not self.is_claimed():
+            raise StorageError(
+                f"{self._root} is not the folder that rank 0 writes to; "
+                "give every rank one path on a file system that they all share"
             )
-        self.root = root
-        existing_manifest(root)  # Refuse someone else's folder before putting a lock in it.
-        self._made_root = not root.exists()
-        self._replacing = False
-        self.manifest = Manifest()
-        make_folder(root)
-        self._lock = WriterLock(root)
-        self.fence = self._lock.fence
-        try:
-            # First, so that a stalled writer whose lock was taken can publish nothing more.
-            self._remove_partials()
-            existing = existing_manifest(root)
-            if existing and existing.commits and mode == "x":
-                raise StoreExistsError(
-                    f"{root} already holds {existing.head.rows:,} rows; "
-                    'pass mode="a" to append to it or mode="w" to overwrite it'
-                )
-            if existing is None:
-                self._write_manifest(self.manifest)
-            elif existing.commits and mode == "a":
-                if vet:
-                    vet(existing)
-                self.manifest = existing
-                self._discard_uncommitted()
-            else:
-                self._replacing = True
-        except BaseException:
-            self.close()
-            raise
 
-    def create_array(self, manifest: Manifest, info: ArrayInfo) -> None:
-        """Make an empty folder for an array that the next commit will name."""
-        self._replace_old()
-        folder = self.root / info.name
-        if folder.exists() and any(folder.iterdir()):
-            raise StoreExistsError(f"{folder} is in the way of a new array; move it elsewhere")
-        if info == ITEM_ENDS and not (self.root / PRIVATE_GROUP / METADATA).exists():
-            replace_json(self.root / PRIVATE_GROUP / METADATA, GROUP)
-        self._write_array(Layout.of(manifest, info), 0)
-
-    def commit(self, manifest: Manifest, sums: Sums | None = None) -> None:
-        """Publish `manifest`, whose chunks are all durable, and whose moments are `sums`."""
-        self._replace_old()
-        if manifest.head != self.manifest.head or manifest.arrays != self.manifest.arrays:
-            self.fence.check()
-            for layout, rows in _layouts(manifest):
-                self._write_array(layout, rows)
-            save_sums(self.root, manifest, sums or {})
-        if manifest != self.manifest:
-            self._write_manifest(manifest)
-
-    def close(self) -> None:
-        try:
-            # The failure that left the store empty is the one to report.
-            with contextlib.suppress(OSError, Error):
-                self._remove_if_empty()
-        finally:
-            self._lock.release()
+    def release(self) -> None:
+        with contextlib.suppress(OSError):
+            if self.is_empty() and self.is_claimed():
+                self._remove_partials()
+        self._lock.release()
         if self._made_root:
-            with contextlib.suppress(OSError):  # It holds a store.
-                self.root.rmdir()
+            with contextlib.suppress(OSError):  # It stays if a store was written in it.
+                self._root.rmdir()
 
-    def _replace_old(self) -> None:
-        if self._replacing:
-            self._write_manifest(self.manifest)
-            self._discard_uncommitted()
-            self._replacing = False
+    def is_claimed(self) -> bool:
+        with writing(self._root):
+            return self._fence.holds()
 
-    def _remove_if_empty(self) -> None:
-        # The disk is asked, because a commit can take effect and then fail.
-        found = existing_manifest(self.root) if self.fence.holds() else None
-        if found and found.id == self.manifest.id and not (found.commits or found.finished):
-            self._remove_partials()
-            self._discard_uncommitted()
-            # Beside a user's files the manifest stays, or the next writer would refuse the folder.
-            if _is_empty_folder(self.root, METADATA):
-                (self.root / METADATA).unlink()
+    def upload(self, key: str, *, durable: bool = True) -> Upload:
+        return _FolderUpload(self._fence, key, durable)
+
+    def scratch_key(self, label: str) -> str:
+        return f".{self._fence.token}-{label}{PARTIAL}"
+
+    def names(self, key: str) -> list[str]:
+        with writing(self._root):
+            folder = self._root / key
+            names = os.listdir(folder) if folder.is_dir() else []
+        return [name for name in names if name != LOCK_FILE and not fnmatch(name, _PARTIALS)]
+
+    def own_folders(self) -> list[str]:
+        paths = (self._root / name for name in self.names(""))
+        return [p.name for p in paths if os.access(p, os.R_OK) and _is_real_folder(p)]
+
+    def is_empty(self, apart_from: Sequence[str] = ()) -> bool:
+        with writing(self._root):
+            is_file = self._root.exists() and not self._root.is_dir()
+        return not is_file and set(self.names("")) <= {"lost+found", *apart_from}
+
+    def remove(self, key: str) -> None:
+        path = self._root / key
+        with writing(self._root):
+            if _is_real_folder(path):
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
 
     def _remove_partials(self) -> None:
-        for pattern in ("", "*/", f"{ITEM_ENDS.name}/"):
-            for partial in self.root.glob(f"{pattern}.*{PARTIAL}"):
+        for folder in ("", "*/", f"{ITEM_ENDS.name}/"):
+            for partial in self._root.glob(folder + _PARTIALS):
                 partial.unlink(missing_ok=True)
 
-    def _write_manifest(self, manifest: Manifest) -> None:
-        self._write_metadata(
-            self.root, {**GROUP, "attributes": {ATTRIBUTE: manifest.to_attribute()}}
-        )
-        self.manifest = manifest
 
-    def _write_array(self, layout: Layout, rows: int) -> None:
-        self._write_metadata(self.root / layout.info.name, layout.metadata(rows))
+class _FolderUpload(Upload):
+    def __init__(self, fence: Fence, key: str, durable: bool) -> None:
+        self._fence = fence
+        self._path = fence.root / key
+        self._durable = durable
+        self._size = self._written_back = 0
+        # It lies in its array's top folder, so that `claim` finds it without listing the shards.
+        self._partial = partial_path(fence.root.joinpath(*key.split("/")[:2]))
+        with writing(fence.root):
+            make_folder(self._partial.parent)
+            self._file = self._partial.open("xb", buffering=0)
 
-    def _write_metadata(self, folder: Path, document: dict[str, Any]) -> None:
-        """Attributes that the user set through Zarr stay."""
-        old = _read_metadata(folder)
-        new = {**document, "attributes": {**old["attributes"], **document["attributes"]}}
-        if new != old:
-            replace_json(folder / METADATA, new, self.fence.check)
+    def write(self, buffers: list[Bytes]) -> None:
+        descriptor = self._file.fileno()
+        with writing(self._fence.root):
+            while buffers:
+                count = os.writev(descriptor, buffers)  # type: ignore[arg-type]
+                self._size += count
+                buffers = skip_bytes(buffers, count)
+            fresh = self._size - self._written_back
+            if self._durable and fresh >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+                # Linux starts writing dirty pages at this advice, so fsync has less to wait for.
+                os.posix_fadvise(descriptor, self._written_back, fresh, os.POSIX_FADV_DONTNEED)
+                self._written_back = self._size
 
-    def _discard_uncommitted(self) -> None:
-        manifest = self.manifest
-        unwanted = [entry for entry in self.root.iterdir() if _is_leftover(entry, manifest)]
-        if not manifest.head.items:
-            unwanted.append(self.root / (ITEM_ENDS.name if manifest.commits else PRIVATE_GROUP))
-        for folder in filter(Path.exists, unwanted):
-            _remove_array(folder)
-        for layout, rows in _layouts(manifest):
-            folder = self.root / layout.info.name
-            for shard in folder.glob("c/*"):
-                if shard.name.isdigit() and int(shard.name) * layout.shard_rows >= rows:
-                    _remove(shard)
-            self._write_array(layout, rows)
+    def publish(self) -> None:
+        with writing(self._fence.root):
+            if self._durable:
+                os.fsync(self._file.fileno())
+            self._file.close()
+            self._fence.check()
+            make_folder(self._path.parent)
+            self._partial.replace(self._path)
+            if self._durable:
+                sync_folder(self._path.parent)
 
-
-def _is_empty_folder(root: Path, *apart_from: str) -> bool:
-    return root.is_dir() and all(
-        entry.name in (LOCK_FILE, "lost+found", *apart_from) or entry.suffix == PARTIAL
-        for entry in root.iterdir()
-    )
-
-
-def _layouts(manifest: Manifest) -> list[tuple[Layout, int]]:
-    rows, items, _ = manifest.head
-    sizes = [(info, rows) for info in manifest.arrays.values()]
-    sizes += [(ITEM_ENDS, items)] if items else []
-    return [(Layout.of(manifest, info), size) for info, size in sizes]
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # The next claim removes a file that is left.
+            self._file.close()
+            self._partial.unlink(missing_ok=True)
 
 
-def _read_metadata(folder: Path) -> dict[str, Any]:
-    try:
-        document = json.loads((folder / METADATA).read_bytes())
-        return {**document, "attributes": {**document.get("attributes", {})}}
-    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, AttributeError):
-        return {"attributes": {}}
-
-
-def _is_leftover(folder: Path, manifest: Manifest) -> bool:
-    """Whether this array was never committed, or belongs to a store that was overwritten.
-
-    Whatever else a user keeps in the store is left alone, copies of arrays included.
-    """
-    if folder.name in manifest.arrays or folder.is_symlink() or not os.access(folder, os.R_OK):
-        return False
-    ours = _read_metadata(folder)["attributes"].get(ATTRIBUTE)
-    if not isinstance(ours, dict) or "dtype" not in ours:
-        return False
-    return not manifest.commits or ours.get("salt") == array_salt(manifest.id, folder.name)
-
-
-def _remove_array(folder: Path) -> None:
-    """The metadata goes last, so that an array half removed is still known to be ours."""
-    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name == METADATA):
-        _remove(entry)
-    folder.rmdir()
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink()
+def _is_real_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()

@@ -1,13 +1,12 @@
 """The checks on items and their coordinates."""
 
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.dtypes import DTYPES, Array, Ids
-from actfeed_storage.files import close_idle_files
-from actfeed_storage.local_files import LocalFiles
+from actfeed_storage.files import Files, close_idle_files
 from actfeed_storage.manifest import Manifest
 from actfeed_storage.native import NativeStore
 
@@ -17,8 +16,32 @@ COORDS = "coords"
 _STEP_ROWS = 1 << 20
 
 
-def checked_item_ends(lengths: Array | None, rows: int, first_row: int) -> Ids:
-    """The row after each of the items that divide `rows` appended rows."""
+def agreed_lengths(by_rank: Sequence[Array | None]) -> Array | None:
+    given = [(rank, lengths) for rank, lengths in enumerate(by_rank) if lengths is not None]
+    for rank, lengths in given:
+        floats = lengths.dtype.kind == given[0][1].dtype.kind == "f"
+        if not np.array_equal(lengths, given[0][1], equal_nan=floats):
+            raise InvalidArgumentError(
+                f"ranks {given[0][0]} and {rank} gave different lengths; "
+                "give the items of the global tensor, from one rank or the same from all"
+            )
+    return given[0][1] if given else None
+
+
+def appended_item_ends(
+    lengths: Array | None, coords: Array | None, rows: int, first_row: int, first_item: int
+) -> Ids:
+    """The row after each of the items that divide `rows` appended rows, or a refusal."""
+    ends = first_row + _ends(lengths, rows)
+    if (first_row or first_item) and (rows or len(ends)) and bool(len(ends)) != bool(first_item):
+        state, remedy = ("holds", "with") if first_item else ("has no", "without")
+        raise InvalidArgumentError(f"the store {state} items; append {remedy} lengths")
+    if len(ends) and coords is not None:
+        check_coords(coords, ends, first_row, first_item)
+    return ends
+
+
+def _ends(lengths: Array | None, rows: int) -> Ids:
     if lengths is None:
         return np.empty(0, np.int64)
     if lengths.ndim != 1 or (lengths.size and lengths.dtype.kind not in "iu"):
@@ -36,10 +59,10 @@ def checked_item_ends(lengths: Array | None, rows: int, first_row: int) -> Ids:
         raise InvalidArgumentError(
             f"lengths add up to {total:,}, but {rows:,} rows were given; append whole items"
         )
-    return first_row + ends
+    return ends
 
 
-def check_written_coords(root: Path, manifest: Manifest, ends: Ids, first_item: int) -> None:
+def check_written_coords(files: Files, manifest: Manifest, ends: Ids, first_item: int) -> None:
     """`check_coords` for the items from `first_item` on that `manifest` is about to commit.
 
     They are read back, because a job's item may span shards, ranks and runs of the job.
@@ -47,7 +70,7 @@ def check_written_coords(root: Path, manifest: Manifest, ends: Ids, first_item: 
     info = manifest.arrays.get(COORDS)
     if info is None or not _are_voxels(DTYPES[info.dtype], info.row_shape):
         return
-    reader = NativeStore(LocalFiles(root), manifest).open_reader(info)
+    reader = NativeStore(files, manifest).open_reader(info)
     ends = ends[: manifest.head.items]
     while first_item < len(ends):
         start = int(ends[first_item - 1]) if first_item else 0

@@ -21,7 +21,7 @@ class Job:
     key: Mapping[str, Any]
     """JSON that fixes the rows. A store is resumed only under an equal key."""
     read: Callable[[int, int], Iterator[Mapping[str, Array]]]
-    """Yields rows `start` to `stop` in order, in bounded pieces that it never changes afterwards.
+    """Yields rows `start` to `stop` in order, in bounded batches that it never changes afterwards.
 
     It runs on the caller's thread. It should be lazy, for it may be closed before `stop`.
     """
@@ -79,12 +79,12 @@ def _differences(where: str, theirs: Any, ours: Any) -> Iterator[str]:
         yield f"{name} is {brief.repr(theirs)} there and {brief.repr(ours)} here"
 
 
-class Source:
-    """Cuts a job's pieces at shard boundaries, and reads on where it can, never twice."""
+class JobReader:
+    """Takes a job's rows in runs. Runs that adjoin share one call of `Job.read`."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._pieces: Iterator[Mapping[str, Array]] = iter(())
+        self._batches: Iterator[Mapping[str, Array]] = iter(())
         self._held: Mapping[str, Array] | None = None
         self._row = self._stop = 0
 
@@ -92,40 +92,40 @@ class Source:
         """Get ready to take rows `start` to `stop`."""
         if start != self._row or stop > self._stop:
             self.close()
-            self._pieces = iter(self._job.read(start, stop))
+            self._batches = iter(self._job.read(start, stop))
             self._row, self._stop = start, stop
 
     def peek(self) -> Mapping[str, Array]:
-        """The next piece, which has at least one row."""
+        """The next batch, which has at least one row."""
         while self._held is None:
-            piece = next(self._pieces, None)
-            count = 0 if piece is None else common_length(piece, self._row)
-            if piece is None or self._row + count > self._stop:
+            batch = next(self._batches, None)
+            count = 0 if batch is None else common_length(batch, self._row)
+            if batch is None or self._row + count > self._stop:
                 raise InvalidArgumentError(
                     f"the source gave rows up to {self._row + count:,} when asked for those up to "
                     f"{self._stop:,}; it may have changed since its rows were counted"
                 )
-            self._held = dict(piece) if count else None
+            self._held = dict(batch) if count else None
         return self._held
 
     def take(self, most: int) -> tuple[Mapping[str, Array], int]:
         """The next rows, `most` at the most, and their number."""
-        piece, self._held = self.peek(), None
-        count = common_length(piece, self._row)
+        batch, self._held = self.peek(), None
+        count = common_length(batch, self._row)
         if count > most:
-            self._held = {name: values[most:] for name, values in piece.items()}
-            piece, count = {name: values[:most] for name, values in piece.items()}, most
+            self._held = {name: values[most:] for name, values in batch.items()}
+            batch, count = {name: values[:most] for name, values in batch.items()}, most
         self._row += count
         if self._row == self._stop:
-            for extra in self._pieces:  # A source may check itself after its last piece.
+            for extra in self._batches:  # A source may check itself after its last batch.
                 if common_length(extra, self._row):
                     raise InvalidArgumentError(
                         f"the source gave rows beyond the {self._stop:,} asked for; "
                         "it may have changed since its rows were counted"
                     )
-        return piece, count
+        return batch, count
 
     def close(self) -> None:
-        pieces, self._pieces, self._held = self._pieces, iter(()), None
-        if close := getattr(pieces, "close", None):
+        batches, self._batches, self._held = self._batches, iter(()), None
+        if close := getattr(batches, "close", None):
             close()

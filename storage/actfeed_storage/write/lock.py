@@ -94,12 +94,14 @@ class WriterLock:
 
     def _beat(self) -> None:
         while not self._released.wait(_BEAT_SECONDS):
-            with contextlib.suppress(OSError):  # The fence reports a lock that is lost.
+            with contextlib.suppress(OSError):  # If the lock is lost, the next fence check says so.
                 os.utime(self._file.fileno())
 
     def _remove_if_dead(self) -> None:
-        """Raises if the holder lives. No file system can signal a change made on another host,
-        so a holder there gets two looks: after a few beats, and when its lease ends.
+        """Raises if the holder lives.
+
+        No file system signals a change made on another host. So the file of a holder there is
+        looked at twice more, to see if it was touched: after a few beats, and when its lease ends.
         """
         seen = None
         while True:
@@ -115,7 +117,7 @@ class WriterLock:
                 if seen and seen[1] != touched:
                     raise self._refusal(holder)
                 here = locked and holder.get("flock") and _machine().items() <= holder.items()
-                # A file without a holder was left in the moment of its making.
+                # A writer fills the file as soon as it makes it, so an empty one is soon stale.
                 lease = _LEASE_SECONDS if holder else _BEAT_SECONDS
                 left = 0 if here else min(lease, touched + lease - self._server_time())
                 if left <= 0 or (seen and seen[2]):

@@ -11,9 +11,10 @@ import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
+from actfeed_storage.base.arguments import listing
 from actfeed_storage.dtypes import DTYPES, Array, first_nonfinite_row, float_name, is_float
+from actfeed_storage.format.arrays import ArrayInfo, check_chunk_bytes, default_shuffle, widest
 from actfeed_storage.manifest import COMPRESSIONS, Manifest, check_array_name
-from actfeed_storage.store import ArrayInfo, check_chunk_bytes, default_shuffle, listing, widest
 
 SHARD_BLOCKS = 2048
 _SMALL_SHARD_BLOCKS = 128
@@ -138,7 +139,8 @@ def with_layout(
 def chunked(manifest: Manifest, info: ArrayInfo) -> ArrayInfo:
     """`info` with its chunk size in this store.
 
-    A narrow column gets about a page a chunk: reading one for each block then adds little.
+    A narrow column gets chunks of about 4 KiB. Smaller ones would be no quicker to read, and larger
+    ones would waste bytes, since a shuffle reads one chunk for each block.
     """
     rows = manifest.block_rows
     while rows * info.row_bytes < _NARROW_CHUNK_BYTES and manifest.shard_rows % (2 * rows) == 0:

@@ -1,4 +1,4 @@
-"""The writer's background threads, and what interrupts its main one."""
+"""The writer's background threads, and Ctrl-C on its main one."""
 
 import signal
 import threading
@@ -14,7 +14,10 @@ THREAD_PREFIX = "actfeed-"
 
 
 class Workers(ThreadPoolExecutor):
-    """Runs work in the caller once Python is exiting, when a writer may still have to commit."""
+    """A pool that still works while Python exits, when an open writer has yet to commit.
+
+    No thread can start by then, so the work runs in the caller.
+    """
 
     def __init__(self, name: str, count: int = 1) -> None:
         super().__init__(count, THREAD_PREFIX + name)
@@ -25,10 +28,31 @@ class Workers(ThreadPoolExecutor):
         except RuntimeError as error:
             if "shutdown" not in str(error):
                 raise
-        self.shutdown()  # Earlier work comes first.
+        self.shutdown()  # Wait for the work submitted before, to keep the order.
         done: Future[T] = Future()
         done.set_result(work(*args, **kwargs))
         return done
+
+
+class TaskQueue(Workers):
+    """Runs tasks in order. After one fails, the rest raise its error instead of running."""
+
+    _failure: BaseException | None = None
+
+    def submit(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        def task() -> T:
+            self.check()
+            try:
+                return work(*args, **kwargs)
+            except BaseException as error:
+                self._failure = error
+                raise
+
+        return super().submit(task)
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
 
 
 @contextmanager

@@ -2,12 +2,11 @@
 
 import json
 import warnings
-from pathlib import Path
 
 from actfeed_proto.errors import ActfeedWarning
 from actfeed_proto.spelling import option
+from actfeed_storage.base.arguments import listing
 from actfeed_storage.manifest import Manifest
-from actfeed_storage.store import listing
 from actfeed_storage.write.items import COORDS
 from actfeed_storage.write.rows import WriteOptions
 
@@ -15,7 +14,7 @@ from actfeed_storage.write.rows import WriteOptions
 _SMALL_INTEGERS = ("int8", "uint8", "int16", "uint16")
 
 
-def warn_unused(root: Path, options: WriteOptions, manifest: Manifest) -> None:
+def warn_unused(where: str, options: WriteOptions, manifest: Manifest) -> None:
     """Warn of each option that the store does not follow, once its layout is settled."""
     layout = {
         "compression": manifest.compression,
@@ -26,11 +25,11 @@ def warn_unused(root: Path, options: WriteOptions, manifest: Manifest) -> None:
     if not arrays:
         for name in ("dtype", *layout):
             if getattr(options, name):
-                _warn(name, root, "the store has no rows, so give it again with the first ones")
+                _warn(name, where, "the store has no rows, so give it again with the first ones")
         return
     for name, kept in layout.items():
         if getattr(options, name) not in (None, kept):
-            _warn(name, root, f"the store keeps its own ({kept}); `actfeed convert` can change it")
+            _warn(name, where, f"the store keeps its own ({kept}); `actfeed convert` can change it")
     casts = any(info.is_activation for info in arrays)
     uncast = [
         f"{info.name!r} stays {info.dtype}"
@@ -40,24 +39,24 @@ def warn_unused(root: Path, options: WriteOptions, manifest: Manifest) -> None:
     if options.dtype and uncast:
         _warn(
             "dtype",
-            f"some arrays of {root}" if casts else root,
+            f"some arrays of {where}" if casts else where,
             f"it casts only floats with two axes or more, so {', '.join(uncast)}. If integers "
             "hold the bits of floats, view them as those floats first",
         )
     given = json.loads(json.dumps(dict(options.provenance)))
     stored = json.loads(json.dumps(dict(manifest.provenance)))
     if lost := [name for name, value in given.items() if stored.get(name) != value]:
-        _warn("provenance", root, f"the store is finished, and keeps its own {listing(lost)}")
+        _warn("provenance", where, f"the store is finished, and keeps its own {listing(lost)}")
 
 
-def warn_overruled(root: Path, rank: int, own: WriteOptions, first: WriteOptions) -> None:
+def warn_overruled(where: str, rank: int, own: WriteOptions, first: WriteOptions) -> None:
     """Warn of each option that this rank set, and rank 0 set otherwise."""
     for name, value in vars(own).items():
         if value and value != getattr(first, name):
-            _warn(name, root, f"rank {rank} gave {value!r}, but only rank 0's options count")
+            _warn(name, where, f"rank {rank} gave {value!r}, but only rank 0's options count")
 
 
-def _warn(name: str, where: object, reason: str) -> None:
+def _warn(name: str, where: str, reason: str) -> None:
     warnings.warn(
         f"{option(name)} has no effect on {where}: {reason}", ActfeedWarning, stacklevel=1
     )

@@ -9,8 +9,8 @@ import pytest
 
 from actfeed_proto.errors import NotFoundError
 from actfeed_storage.opening import open_store
+from actfeed_storage.write.appender import Appender
 from actfeed_storage.write.bulk import Job, write_job
-from actfeed_storage.write.collective import TeamAppender
 from actfeed_storage.write.rows import WriteOptions
 from tests.support import rows_for
 
@@ -55,7 +55,7 @@ def broken(path, **fields):
 
 
 def by_appends(path, arrays, options, team, lengths=None):
-    appender = TeamAppender(path, "a", options, team)
+    appender = Appender(path, "a", options, team)
     try:
         appender.append(lambda: (arrays if team.rank == team.size - 1 else {}, lengths))
         appender.close()

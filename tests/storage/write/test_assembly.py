@@ -10,9 +10,9 @@ from actfeed_proto.errors import InvalidArgumentError, MismatchError
 from actfeed_storage.moments import cached_moments
 from actfeed_storage.opening import open_store
 from actfeed_storage.selection import Prefix
-from actfeed_storage.write.assembly import Held, Outline
+from actfeed_storage.write.appender import Appender
 from actfeed_storage.write.boxes import Box, first_gap, first_overlap
-from actfeed_storage.write.collective import TeamAppender
+from actfeed_storage.write.pieces import LocalPieces, Outline
 from actfeed_storage.write.rows import WriteOptions
 from tests.storage.write.helpers import SMALL, litter, on_ranks, read
 from tests.support import rows_for
@@ -22,7 +22,7 @@ OPTIONS = WriteOptions(**SMALL)
 
 def held(whole, boxes):
     outline = Outline(whole.shape, whole.dtype.name, tuple(boxes))
-    return Held(outline, tuple(whole[box.slices] for box in boxes))
+    return LocalPieces(outline, tuple(whole[box.slices] for box in boxes))
 
 
 def tiles(random, box, depth=4):
@@ -56,7 +56,7 @@ def test_pieces_in_any_places_on_any_ranks_make_the_global_tensor(size, counts, 
 
     def write(team):
         random = np.random.default_rng(seed)
-        appender = TeamAppender(path, "x", OPTIONS, team)
+        appender = Appender(path, "x", OPTIONS, team)
         for start, stop in itertools.pairwise([0, *itertools.accumulate(counts)]):
             mine = {}
             for name, whole in wholes.items():
@@ -111,7 +111,7 @@ def halves(whole):
 )
 def test_a_refusal_reaches_every_rank_and_adds_nothing(tmp_path, first, second, message):
     def write(team):
-        appender = TeamAppender(tmp_path, "x", OPTIONS, team)
+        appender = Appender(tmp_path, "x", OPTIONS, team)
         mine = [{"x": held(X, [TOP]), **first}, second][team.rank]
         with pytest.raises(InvalidArgumentError, match=message):
             appender.append(lambda: (mine, np.array([100])))
@@ -124,7 +124,7 @@ def test_a_refusal_reaches_every_rank_and_adds_nothing(tmp_path, first, second, 
 
 def test_ranks_that_make_different_calls_all_get_an_error(tmp_path):
     def write(team):
-        appender = TeamAppender(tmp_path, "x", OPTIONS, team)
+        appender = Appender(tmp_path, "x", OPTIONS, team)
         appender.append(lambda: ({"x": halves(X)[team.rank]}, None))
         return appender.append(lambda: ({}, None)) if team.rank else appender.close()
 

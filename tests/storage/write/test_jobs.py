@@ -61,8 +61,9 @@ def test_reading_runs_ahead_of_a_slow_disk_but_only_so_far(tmp_path, monkeypatch
     ahead, written, leads = threading.Event(), [], []
 
     def writev(descriptor, buffers, real=os.writev):
-        assert ahead.wait(60)
-        written.append(descriptor)
+        if len(buffers) > 1:  # A chunk and its trailer, rather than metadata.
+            assert ahead.wait(60)
+            written.append(descriptor)
         return real(descriptor, buffers)
 
     def pieces(start, stop):

@@ -1,14 +1,14 @@
-"""Gathers the moments of activation arrays while their rows are being written."""
+"""Sums up the moments of activation arrays while their rows are being written."""
 
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 
 from actfeed_storage.dtypes import Array
+from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.manifest import Manifest
-from actfeed_storage.moments import Accumulator, load_accumulator, save_moments
-from actfeed_storage.store import ArrayInfo
+from actfeed_storage.moments import Accumulator, load_accumulator, moments_file
+from actfeed_storage.write.sink import Sink
 from actfeed_storage.write.threads import Workers
 
 Sums = dict[str, Accumulator]
@@ -18,7 +18,7 @@ _TASKS = 8
 _THREADS = 4
 
 
-class Gatherer:
+class SumWorkers:
     def __init__(self) -> None:
         self._workers = Workers("moments", min(_THREADS, os.cpu_count() or 1))
 
@@ -48,23 +48,18 @@ def new_sums(manifest: Manifest) -> Sums:
     return {name: Accumulator(info) for name, info in manifest.arrays.items() if info.is_activation}
 
 
-def load_sums(root: Path, manifest: Manifest) -> Sums:
+def load_sums(sink: Sink, manifest: Manifest) -> Sums:
     """The sums of the committed rows. An array whose sums were lost is left out from now on."""
     if not manifest.head.rows:
         return new_sums(manifest)
-    found = {name: load_accumulator(root, manifest, name) for name in new_sums(manifest)}
+    found = {name: load_accumulator(sink.files, manifest, name) for name in new_sums(manifest)}
     return {name: total for name, total in found.items() if total}
 
 
-def merge_sums(sums: Sums, more: Sums) -> None:
-    for name, total in sums.items():
-        total.merge(more[name])
-
-
-def save_sums(root: Path, manifest: Manifest, sums: Sums) -> None:
+def save_sums(sink: Sink, manifest: Manifest, sums: Sums) -> None:
     if manifest.head.rows:
         for name, total in sums.items():
-            save_moments(root, manifest, name, total)
+            sink.put(*moments_file(sink.files, manifest, name, total))
 
 
 def _summed(info: ArrayInfo, rows: Array) -> Accumulator:

@@ -1,0 +1,156 @@
+"""Publishes parts. Every change to a store's manifest is made here."""
+
+import collections
+import contextlib
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from actfeed_proto.errors import Error, InvalidArgumentError, StoreExistsError
+from actfeed_storage.format.arrays import ArrayInfo
+from actfeed_storage.layout import Layout
+from actfeed_storage.manifest import ATTRIBUTE, GROUP, ITEM_ENDS, METADATA, PRIVATE_GROUP, Manifest
+from actfeed_storage.write.metadata import (
+    discard_uncommitted,
+    existing_manifest,
+    write_metadata,
+    write_shapes,
+)
+from actfeed_storage.write.shards import Part
+from actfeed_storage.write.sink import Sink
+from actfeed_storage.write.sums import load_sums, new_sums, save_sums
+
+
+class Committer:
+    """Claims a store and leaves in it exactly the committed rows.
+
+    `mode` is "x" to create a store, "a" to append to one or create it, and "w" to replace one.
+    `vet` may refuse a store with commits before it is appended to.
+
+    An old store is replaced only at the first `create` or `commit`, so a writer that fails before
+    it has rows costs nothing. A new store that never gets any is removed by `close`.
+    """
+
+    committed: Manifest
+    """What readers see."""
+    manifest: Manifest
+    """What the next commit will publish."""
+
+    def __init__(
+        self, sink: Sink, mode: str, vet: Callable[[Manifest], None], provenance: Mapping[str, Any]
+    ) -> None:
+        if mode not in ("x", "a", "w"):
+            raise InvalidArgumentError(
+                f'unknown mode {mode!r}; use "x" to create, "a" to append or "w" to overwrite'
+            )
+        existing_manifest(sink)  # Refuse someone else's folder before putting a lock in it.
+        self._sink = sink
+        self._replacing = False
+        self._digests: dict[str, Any] = collections.defaultdict(hashlib.sha256)
+        self.committed = Manifest()
+        self.token = sink.claim()
+        try:
+            existing = existing_manifest(sink)
+            if existing and existing.commits and mode == "x":
+                raise StoreExistsError(
+                    f"{sink.files.location} already holds {existing.head.rows:,} rows; "
+                    'pass mode="a" to append to it or mode="w" to overwrite it'
+                )
+            if existing is None:
+                self._publish(self.committed)
+            elif existing.commits and mode == "a":
+                vet(existing)
+                self.committed = existing
+                discard_uncommitted(sink, existing)
+            else:
+                self._replacing = True
+            self.sums = load_sums(sink, self.committed)
+        except BaseException:
+            self.close()
+            raise
+        self.manifest = self.committed
+        self.rows = self.committed.head.rows
+        self.change(provenance={**self.committed.provenance, **provenance})
+
+    def change(self, **fields: Any) -> None:
+        self.manifest = dataclasses.replace(self.manifest, **fields)
+
+    def lay_out(self, manifest: Manifest) -> None:
+        """Give a store with no arrays the layout that its first rows call for."""
+        self.manifest = manifest
+        self.sums = new_sums(manifest)
+        for info in manifest.arrays.values():
+            self.create(info)
+
+    def create(self, info: ArrayInfo) -> None:
+        """Make an empty array, for a later commit to name."""
+        self._replace_old()
+        sink, group = self._sink, f"{PRIVATE_GROUP}/{METADATA}"
+        if sink.names(info.name):
+            raise StoreExistsError(
+                f"{sink.files.name(info.name)} is in the way of a new array; move it elsewhere"
+            )
+        if info == ITEM_ENDS and sink.files.read(group) is None:
+            sink.put(group, json.dumps(GROUP, indent=1).encode())
+        write_metadata(sink, f"{info.name}/{METADATA}", Layout.of(self.manifest, info).metadata(0))
+
+    def add(self, parts: Iterable[Part]) -> None:
+        """Count these parts, each of which follows the last, towards the next commit."""
+        for part in parts:
+            if ITEM_ENDS.name not in part.checksums:  # That array has a row for each item.
+                assert part.start == self.rows
+                self.rows = part.stop
+            for name, checksums in part.checksums.items():
+                self._digests[name].update(checksums)
+            for name in self.sums.keys() & part.sums:
+                self.sums[name].merge(part.sums[name])
+
+    def hash_parts(self, items: int) -> None:
+        """Chain the parts added so far into the store's identity. They make `items` items whole."""
+        if (self.rows, items) != self.manifest.head[:2]:
+            names = sorted({*self.manifest.arrays, *self._digests})
+            digests = [self._digests[name].hexdigest() for name in names]
+            head = self.manifest.head.followed_by(self.rows, items, digests)
+            self.change(commits=(*self.committed.commits, head))
+            self._digests.clear()
+
+    def commit(self) -> None:
+        """Publish `manifest`. Its own file goes last, since that is all that readers go by."""
+        self._replace_old()
+        old, new = self.committed, self.manifest
+        if new.head != old.head or new.arrays != old.arrays:
+            write_shapes(self._sink, new)
+        if new.head != old.head:
+            save_sums(self._sink, new, self.sums)
+        if new != old:
+            self._publish(new)
+
+    def close(self) -> None:
+        try:
+            # The failure that left the store empty is the one to report.
+            with contextlib.suppress(OSError, Error):
+                self._remove_if_empty()
+        finally:
+            self._sink.release()
+
+    def _publish(self, manifest: Manifest) -> None:
+        attributes = {ATTRIBUTE: manifest.to_attribute()}
+        write_metadata(self._sink, METADATA, {**GROUP, "attributes": attributes})
+        self.committed = manifest
+
+    def _replace_old(self) -> None:
+        if self._replacing:
+            self._publish(self.committed)
+            discard_uncommitted(self._sink, self.committed)
+            self._replacing = False
+
+    def _remove_if_empty(self) -> None:
+        # The sink is asked, because a commit can take effect and then report a failure.
+        found = existing_manifest(self._sink) if self._sink.is_claimed() else None
+        if found and found.id == self.committed.id and not (found.commits or found.finished):
+            discard_uncommitted(self._sink, found)
+            # Beside a user's files the manifest stays, or the next writer would refuse the folder.
+            if self._sink.is_empty(apart_from=[METADATA]):
+                self._sink.remove(METADATA)
