@@ -68,15 +68,21 @@ def test_a_feed_stops_cleanly(store, ending):
         eventually(lambda: daemon.runtime.budget.usage()[1:3] == (0, 0))
 
 
-def test_ctrl_c_loses_no_step(open_feed):
+@pytest.mark.parametrize("mixed", [False, True])
+def test_ctrl_c_loses_no_step(open_feed, daemon, request, mixed):
     feed = open_feed()
+    if mixed:
+        options = {"server": daemon.address, "arrays": ["x", "row_id"], "batch_size": 96}
+        feed = actfeed.Mixture(["acts"] * 2, weights=[1, 2], **options)
+        request.addfinalizer(feed.close)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         for _ in range(8):
             next(iter(feed))
             interrupt(feed)
             step = feed.step
-            assert ids_of(feed.iter_steps(2)) == [feed.row_ids(step + n).tolist() for n in (0, 1)]
+            expected = [feed.row_ids(step + n) for n in (0, 1)]
+            assert ids_of(feed.iter_steps(2)) == [(e[1] if mixed else e).tolist() for e in expected]
     finally:
         signal.signal(signal.SIGINT, previous)
 
