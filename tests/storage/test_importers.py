@@ -600,3 +600,16 @@ def test_one_file_without_a_mask_is_noted(source, imported, notes):
     write_llamascopium(source, [[1, 5, 0]])
     assert imported(source)["token"].tolist() == [5, 1, 5, 0]
     assert "have no mask" in " ".join(notes)
+
+
+def test_a_nested_mask_is_noted(source, imported, notes):
+    inputs = {"attention_mask": torch.tensor([[1, 1, 0], [1, 1, 1]])}
+    imported(save({"x": tensor(2, 3, 4), "inputs": inputs}, source / "a.pt"))
+    assert "'inputs.attention_mask' is stored, not applied" in " ".join(notes)
+
+
+@pytest.mark.parametrize("stem", ["hidden_states_", "encoder."])
+def test_files_whose_numbers_may_count_layers_are_joined_with_a_note(source, imported, notes, stem):
+    for number in (3, 4):
+        np.save(source / f"{stem}{number}.npy", values(5, 4))
+    assert (len(imported(source)["norm"]), "as one hook" in notes[0]) == (10, True)

@@ -45,7 +45,7 @@ class Findings:
         self._has_tokens |= tokens is not None
         self._guided |= tokens is not None or bool(contents.masks)
         self._unmasked |= not contents.masks
-        self._unapplied.update(contents.arrays.keys() & masks.NAMES)
+        self._unapplied.update(n for n in contents.arrays if n.split(".")[-1] in masks.NAMES)
         self._sequences |= contents.has_sequences
         self._split |= contents.split_layers
         if tokens is not None and tokens.shape == contents.lead and contents.has_sequences:

@@ -14,7 +14,8 @@ _HOOK_WORDS = (
 )
 _LAYER = r"(?<![a-z])(?:layers?|blocks)[-_. ]?[0-9]+"
 _HOOK = re.compile(rf"{_LAYER}|(?<![a-z])(?:{_HOOK_WORDS})(?![a-z])", re.I)
-_PERHAPS_LAYER = re.compile(rf"(?<![a-z])(?:{_HOOK_WORDS}|block|head|hook|l|h)[-_. ]?[0-9]+", re.I)
+_LAYER_WORDS = "block|head|hook|hidden(?:_states?)?|encoder|decoder|l|h"
+_PERHAPS_LAYER = re.compile(rf"(?<![a-z])(?:{_HOOK_WORDS}|{_LAYER_WORDS})[-_. ]?[0-9]+", re.I)
 _PART_NUMBER = re.compile(rf"({_LAYER})|[-_. ]?([0-9]+)", re.I)
 
 
