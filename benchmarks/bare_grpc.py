@@ -15,7 +15,7 @@ import grpc
 import numpy as np
 
 from actfeed._remote.link import CHANNEL_OPTIONS
-from actfeed_server.process import tune_process
+from actfeed_server.app.process import tune_process
 
 MESSAGE_BYTES = 2 << 20
 _DATA_BYTES = 1_000_000 * 768 * 2

@@ -8,8 +8,8 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from actfeed_server.daemon import Daemon
-from actfeed_server.settings import Settings
+from actfeed_server.app.daemon import Daemon
+from actfeed_server.app.settings import Settings
 from actfeed_storage.sizes import parse_size
 
 

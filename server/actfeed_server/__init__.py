@@ -1,1 +1,1 @@
-"""The daemon: cache, read-ahead, gather, gRPC service and metrics. Internal to actfeed."""
+"""The daemon. Internal to actfeed."""

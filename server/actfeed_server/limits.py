@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from actfeed_proto.errors import LimitError
-from actfeed_proto.wire import MAX_GATHER_ROWS
 
 
 class OverLimitError(LimitError):
@@ -26,7 +25,8 @@ class Limits:
     """One step, over all ranks."""
     subset_bytes: int = 16 << 30
     prefetch: int = 1024
-    gather_rows: int = MAX_GATHER_ROWS
+    gather_rows: int = 1 << 18
+    """Row ids in a request, which keeps it under gRPC's 4 MiB."""
     arrays: int = 4096
     idle_seconds: float = 600
     """How long a stream may ask for nothing."""

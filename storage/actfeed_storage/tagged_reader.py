@@ -45,7 +45,8 @@ class TaggedReader(ChunkReader):
         trailers = sector_aligned(len(chunks), self._layout.trailer_bytes)
         total = self._fetch(chunks, buffers, trailers)
         crc32c, salt, full = google_crc32c.value, self._layout.salt, self.info.chunk_rows
-        found = self._trailer.iter_unpack(trailers.data)
+        # Not of a memoryview: Python 3.11 crashes if it collects one that a traceback still uses.
+        found = self._trailer.iter_unpack(trailers)  # type: ignore[arg-type]
         with decoding:
             untagged = [
                 at

@@ -15,7 +15,7 @@ import pytest
 import actfeed
 from actfeed_proto.errors import AccessDeniedError, CorruptDataError, NotFoundError
 from actfeed_proto.v1 import actfeed_pb2 as pb
-from actfeed_server.listening import reachable
+from actfeed_server.app.listening import reachable
 from tests.daemons import eventually
 from tests.s3 import S3Server
 from tests.server.calls import Caller, credit, finish, start, token_of, wait_for, write_tokens

@@ -63,7 +63,7 @@ def test_a_trainer_that_a_busy_daemon_starves_is_seen_while_it_says_nothing(stor
         serve({"acts": store}, threads=1) as daemon,
         actfeed.Feed("acts", server=daemon.address, batch_size=96, name="starved") as feed,
     ):
-        daemon.runtime.gatherers.submit(release.wait)
+        daemon.engine.gatherers.submit(release.wait)
         with training(feed, 0):
             try:
                 eventually(lambda: run_in(daemon, "starved").get("waiting_share", 0) > 0.9)

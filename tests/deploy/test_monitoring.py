@@ -126,7 +126,7 @@ def test_promtool_accepts_the_configuration_and_the_rules_pass_their_tests():
 
 
 def test_the_metrics_follow_prometheus_conventions(busy):
-    text = generate_latest(busy[0].runtime.metrics.registry).decode()
+    text = generate_latest(busy[0].metrics.registry).decode()
     assert output("promtool", "check", "metrics", stdin=text) == ""
 
 

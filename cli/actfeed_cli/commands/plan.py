@@ -10,7 +10,6 @@ from typer import Argument, Option
 
 from actfeed_cli import feed_options as options
 from actfeed_cli.terminal import console, printable, progress_bar
-from actfeed_proto.errors import InvalidArgumentError
 
 _MODES = {
     "none": "none: rows come in stored order",
@@ -34,6 +33,7 @@ def command(
     memory: Annotated[
         str | None, Option(help="The daemon's budget. Default: a quarter of what is available.")
     ] = None,
+    ranks: Annotated[int, Option(help="How many ranks of the job the daemon serves.")] = 1,
     documents: Annotated[
         str | None, Option(metavar="COLUMN", help="Also count this column's values in a batch.")
     ] = None,
@@ -44,31 +44,25 @@ def command(
 ) -> None:
     """Show a feed's shuffle, memory, reads and mixing, without reading activations."""
     from actfeed_cli.planning import Plan
-    from actfeed_proto.v1 import actfeed_pb2 as pb
-    from actfeed_proto.wire import shuffle_message
-    from actfeed_storage.order.shuffle import shuffle_to_fields, whole_number
+    from actfeed_server.engine.spec import FeedSpec, OutputSpec
+    from actfeed_storage.order.shuffle import whole_number
     from actfeed_storage.sizes import default_budget, parse_size
 
-    order = options.shuffle_of(shuffle, window_rows, block_rows, lanes)
-    try:
-        spec = pb.FeedSpec(
-            store=store,
-            outputs=[pb.Output(arrays=[name]) for name in dict.fromkeys(arrays or ())],
-            where=where,
-            subset_name=subset,
-        )
-    except UnicodeError as error:
-        raise InvalidArgumentError(
-            "the store, --array, --where and --subset must be text that UTF-8 can hold"
-        ) from error
-    spec.batch_size = whole_number("--batch-size", batch_size, 1)
-    spec.seed = whole_number("--seed", seed, -(1 << 63), (1 << 64) - 1) % (1 << 64)
-    spec.shuffle.CopyFrom(shuffle_message(*shuffle_to_fields(order)))
+    spec = FeedSpec(
+        store=store,
+        outputs=tuple(OutputSpec((name,)) for name in dict.fromkeys(arrays or ())),
+        batch_size=whole_number("--batch-size", batch_size, 1),
+        seed=whole_number("--seed", seed, -(1 << 63), (1 << 64) - 1) % (1 << 64),
+        shuffle=options.shuffle_of(shuffle, window_rows, block_rows, lanes),
+        subset_name=subset or "",
+        where=where or "",
+    )
+    ranks = whole_number("--ranks", ranks, 1, 1 << 20)
     budget = default_budget() if memory is None else parse_size(memory, "--memory")
     with ExitStack() as stack:
         with progress_bar("Filtering", hidden=not (where and sys.stderr.isatty())) as progress:
             plan = Plan(spec, budget, stack, progress)
-        facts = plan.facts(documents)
+        facts = plan.facts(documents, ranks)
         if as_json:
             print(json.dumps(facts, indent=2))
         else:
@@ -89,6 +83,10 @@ def _show(facts: dict[str, Any]) -> None:
         ("Memory", f"{size['full_memory']} for full speed"),
         ("", f"{size['window_memory']} to read each window once"),
         ("", f"{size['least_memory']} to run at all"),
+        (
+            "Buffers",
+            f"{size['buffer_bytes']} for {facts['ranks']:,} rank{'s' * (facts['ranks'] > 1)}",
+        ),
     ]
     if facts["served_bytes"]:
         ratio = facts["read_bytes"] / facts["served_bytes"]

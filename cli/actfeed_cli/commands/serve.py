@@ -78,6 +78,6 @@ def command(
     """
     # gRPC's own lines, one for each failed handshake, would break the log's format.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    from actfeed_server.lifecycle import serve
+    from actfeed_server.app.lifecycle import serve
 
     serve({**context.params, "stores": stores or None, "insecure": insecure or None})

@@ -114,7 +114,7 @@ class _Shared:
         self._budget, self._answered_at = -1, None
         path = os.pathsep.join(filter(None, sys.path))
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "actfeed_server.private", self._folder],
+            [sys.executable, "-P", "-m", "actfeed_server.app.private", self._folder],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -15,7 +15,7 @@ _GRACE_SECONDS = 1.0
 
 
 @dataclass
-class Lap:
+class Counts:
     """What a stream has done since it was last asked."""
 
     rows: int = 0
@@ -45,7 +45,7 @@ class StreamMeter:
         self._store = store
         self._clock = clock
         self._lock = threading.Lock()
-        self._lap = Lap()
+        self._counts = Counts()
         self._credited = self._queued = self._gathered = self._sent = self._batches = 0
         self._opened_at = self._settled_at = self._active_at = clock()
         self._baseline: float | None = None
@@ -68,9 +68,6 @@ class StreamMeter:
                 taken = max(1, self._batches - credit.ready_batches)
                 self._step_seconds = (age - self._waited) / taken
 
-    def read(self, chunks: int, nbytes: int, seconds: float) -> None:
-        self._store.read(chunks, nbytes, seconds)
-
     def queued(self) -> None:
         """The next parcel's rows are in memory, and it waits for a thread to gather them."""
         with self._lock:
@@ -90,21 +87,19 @@ class StreamMeter:
         store.send_seconds.inc(max(0, seconds - gathering))
         if gathering:
             store.gather_seconds.inc(gathering)
-        if hits := parcel.cache_hits:
-            store.cache_hits.inc(hits)
         with self._lock:
             self._active_at = self._settle()
             self._sent += 1
             self._batches += len(rows)
             self._in_hand += len(rows)
-            self._lap.rows += sum(rows)
-            self._lap.bytes += parcel.size
+            self._counts.rows += sum(rows)
+            self._counts.bytes += parcel.size
 
-    def lap(self) -> Lap:
+    def take_counts(self) -> Counts:
         with self._lock:
             self._settle()
-            lap, self._lap = self._lap, Lap()
-            return lap
+            counts, self._counts = self._counts, Counts()
+            return counts
 
     def _settle(self) -> float:
         """Account for the time since the last event, and return the present."""
@@ -112,7 +107,7 @@ class StreamMeter:
         self._settled_at, sent = now, self._sent
         if self._credited > sent:
             stage = _SEND if self._gathered > sent else _GATHER if self._queued > sent else _LOAD
-            self._lap.owed[stage] += now - then
+            self._counts.owed[stage] += now - then
             dry_at = self._active_at + self._in_hand * self._step_seconds + _GRACE_SECONDS
             if now > dry_at:
                 self._wait(now - max(then, dry_at))
@@ -121,4 +116,4 @@ class StreamMeter:
     def _wait(self, seconds: float) -> None:
         if seconds > 0:
             self._waited += seconds
-            self._lap.waited += seconds
+            self._counts.waited += seconds

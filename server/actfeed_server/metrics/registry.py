@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from actfeed_proto.errors import CorruptDataError, Error
 from actfeed_proto.v1 import actfeed_pb2 as pb
-from actfeed_server.cache.budget import Budget
+from actfeed_server.memory.budget import Budget
 from actfeed_server.metrics.meter import StreamMeter
 from actfeed_server.metrics.runs import Runs
 from actfeed_server.metrics.stores import StoreTable
@@ -52,8 +52,11 @@ class Metrics(Collector):
             self._stores[store].checksum_failures.inc()
 
     def read(self, store: str, chunks: int, nbytes: int, seconds: float) -> None:
-        """A read outside any stream, which this thread has just made."""
+        """A read that this thread has just made."""
         self._stores[store].read(chunks, nbytes, seconds)
+
+    def hit(self, store: str, chunks: int) -> None:
+        self._stores[store].cache_hits.inc(chunks)
 
     @contextlib.contextmanager
     def stream(self, start: pb.Start, *, shared: bool) -> Iterator[StreamMeter]:

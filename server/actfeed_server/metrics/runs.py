@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from actfeed_server.metrics.meter import STAGES, Lap, StreamMeter
+from actfeed_server.metrics.meter import STAGES, Counts, StreamMeter
 
 MAX_RUNS = 500
 MAX_NAME = 100
@@ -26,22 +26,22 @@ class _Run:
     meters: set[StreamMeter] = field(default_factory=set)
     rows: Counter[str] = field(default_factory=Counter)
     bytes: Counter[str] = field(default_factory=Counter)
-    total: Lap = field(default_factory=Lap)
-    worst: Lap = field(default_factory=Lap)
+    total: Counts = field(default_factory=Counts)
+    worst: Counts = field(default_factory=Counts)
     step: int | None = None
     left_at: float = 0.0
 
     def add(self, meter: StreamMeter) -> None:
-        lap = meter.lap()
-        self.rows[meter.transport] += lap.rows
-        self.bytes[meter.transport] += lap.bytes
-        self.worst = max(self.worst, lap, key=Lap.delay)
+        counts = meter.take_counts()
+        self.rows[meter.transport] += counts.rows
+        self.bytes[meter.transport] += counts.bytes
+        self.worst = max(self.worst, counts, key=Counts.delay)
 
     def update(self) -> None:
         """Ranks step together, so a run is as late as its latest stream. A mean would hide it."""
         for meter in self.meters:
             self.add(meter)
-        worst, self.worst = self.worst, Lap()
+        worst, self.worst = self.worst, Counts()
         self.total.waited += worst.waited
         self.total.owed = [a + b for a, b in zip(self.total.owed, worst.owed, strict=True)]
         self.step = min((m.step for m in self.meters if m.step is not None), default=self.step)

@@ -104,7 +104,7 @@ def test_a_refusing_replica_does_not_end_the_wait_for_a_good_one(store, tmp_path
 def test_damage_on_every_replica_is_an_error_however_long_they_read(
     tmp_path, open_feed, monkeypatch
 ):
-    monkeypatch.setattr("actfeed_server.call.HEARTBEAT_SECONDS", 0.001)
+    monkeypatch.setattr("actfeed_server.rpc.call.HEARTBEAT_SECONDS", 0.001)
     path = write_store(tmp_path / "s", 60_000)
     (path / "x/c/14/0").unlink()
     with serve({"s": path}, "1MiB") as a, serve({"s": path}, "1MiB") as b:
@@ -141,7 +141,7 @@ def test_neighbouring_ranks_share_a_replica(store, open_feed):
 
 def test_a_daemon_that_cannot_share_memory_sends_messages(store, open_feed):
     with serve({"acts": store}) as daemon:
-        daemon.runtime.rings._listener.shutdown(socket.SHUT_RDWR)  # As if on another host.
+        daemon.rings._listener.shutdown(socket.SHUT_RDWR)  # As if on another host.
         feed = open_feed(server=daemon.address)
         assert ids_of(feed) == ids_of(open_feed())
         assert feed.stats()["transport"] == "grpc"

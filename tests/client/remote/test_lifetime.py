@@ -65,7 +65,7 @@ def test_a_feed_stops_cleanly(store, ending):
             gc.collect()
         eventually(lambda: not metric(daemon, "actfeed_open_streams"))
         eventually(lambda: (len(client_threads()), rings()) == (threads, mapped))
-        eventually(lambda: daemon.runtime.budget.usage()[1:3] == (0, 0))
+        eventually(lambda: daemon.engine.budget.usage()[1:3] == (0, 0))
 
 
 @pytest.mark.parametrize("mixed", [False, True])
@@ -123,7 +123,7 @@ def test_the_private_daemon_is_shared_survives_interrupts_and_ends_with_its_pare
 
         def private_daemon():
             children = psutil.Process(trainer.pid).children()
-            (child,) = [c for c in children if "actfeed_server.private" in c.cmdline()]
+            (child,) = [c for c in children if "actfeed_server.app.private" in c.cmdline()]
             return child
 
         assert trainer.stdout.readline() == b"2000\n"
@@ -196,7 +196,7 @@ def test_a_missing_store_is_named(tmp_path):
 
 def test_importing_actfeed_and_asking_for_help_do_not_load_torch():
     script = (
-        "import sys, actfeed, actfeed_server.daemon, actfeed_cli.main as cli; "
+        "import sys, actfeed, actfeed_server.app.daemon, actfeed_cli.main as cli; "
         "cli.build_app(); actfeed.Writer; actfeed.Window; sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -8,12 +8,12 @@ import time
 
 import numpy as np
 import pytest
+from actfeed_server.folders import find_store, open_confined
 from numpy.testing import assert_array_equal
 
 import actfeed
 from actfeed.errors import AccessDeniedError, StorageError
 from actfeed_proto import status
-from actfeed_server.folders import find_store, open_confined
 from actfeed_storage import aio, local_files
 from actfeed_storage.opening import ReadOptions, open_store
 from tests.daemons import serve

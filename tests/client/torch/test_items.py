@@ -94,7 +94,7 @@ def test_very_uneven_items_stay_within_a_small_budget(items, path, memory):
     with serve({"s": path}, memory) as daemon:
         batches = []
         for batch in items(source="s", server=daemon.address, batch_size=3):
-            assert sum(daemon.runtime.budget.usage()[1:4]) <= memory
+            assert sum(daemon.engine.budget.usage()[1:4]) <= memory
             batches += items_of([batch])
     assert batches == items_of(items(batch_size=3))
 

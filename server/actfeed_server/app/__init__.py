@@ -1,0 +1,1 @@
+"""The daemon as a program: its settings, its start and its stop."""

@@ -1,1 +1,0 @@
-"""The chunk cache, and the memory budget that it shares with everything else."""

@@ -1,0 +1,237 @@
+"""From a `FeedSpec` to the rows that it selects and their order."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn
+
+from actfeed_proto.errors import InvalidArgumentError, MismatchError
+from actfeed_server.engine.pinned import PinnedStore
+from actfeed_server.engine.spec import Caller, FeedSpec, OutputSpec
+from actfeed_server.engine.uploads import Uploads
+from actfeed_server.memory.results import Progress, ResultCache, T
+from actfeed_storage.order import ORDER_VERSION
+from actfeed_storage.order.items import ItemOrder, Items, Order
+from actfeed_storage.order.rows import Position, RowOrder
+from actfeed_storage.order.shuffle import Window, resolve_shuffle, shuffle_to_fields, whole_number
+from actfeed_storage.selection import Prefix, Selection, intersect
+from actfeed_storage.subsets import load_subset, subset_info
+from actfeed_storage.where import evaluate_where, where_bytes, where_columns, where_key
+
+_SHARED_ORDER_BYTES = 4096  # A smaller order is prepared for an epoch in a few milliseconds.
+
+
+@dataclass(frozen=True)
+class ResolvedFeed:
+    spec: FeedSpec
+    """With its outputs, shuffle and pin filled in."""
+    pinned: PinnedStore
+    selection: Selection
+    """The selected rows; in a feed of items, those that may appear in an item."""
+    rows: int
+    """In an epoch."""
+    digest: str
+    """Of what the subset and the filter select together."""
+    order_key: str
+    """Equal for feeds that serve the same rows at every step, whatever their arrays."""
+    new_order: Callable[[], Order]
+
+    @functools.cached_property
+    def order(self) -> Order:
+        """For its sizes. Batches come from `order_of`."""
+        return self.new_order()
+
+    @contextlib.contextmanager
+    def order_of(self, epoch: int, results: ResultCache, progress: Progress) -> Iterator[Order]:
+        """The order, prepared for this epoch.
+
+        For a subset that takes a pass over every block, so all ranks and calls share the result.
+        """
+
+        def prepared(advance: Progress) -> Order:
+            order = self.new_order()
+            order.prepare(epoch, lambda: advance(0, 0))
+            return order
+
+        if (nbytes := self.order.nbytes) < _SHARED_ORDER_BYTES:
+            yield self.order
+            return
+        key = "order", self.order_key, epoch
+        with results.use(key, "an epoch's order", nbytes, prepared, progress) as order:
+            yield order
+
+    def position(self, epoch: int, batch: int) -> Position:
+        last = self.order.batch_count - 1
+        return Position(whole_number("epoch", epoch, 0), whole_number("batch", batch, 0, last))
+
+    def index(self, position: Position) -> int:
+        """The batches before `position`, partial ones included."""
+        return position.epoch * self.order.batch_count + position.batch
+
+    def advice(self) -> list[str]:
+        store, names = self.pinned.store, list(self.pinned.readers)
+        layouts = map(store.layout_advice, names if self.spec.shuffle else ())
+        return list(filter(None, [*map(store.caveat, names), *layouts]))
+
+
+def resolve_feed(
+    pinned: PinnedStore, spec: FeedSpec, results: ResultCache, uploads: Uploads, caller: Caller
+) -> ResolvedFeed:
+    """The feed that `spec` describes. The caller's stack holds its subsets."""
+    batch_size = whole_number("batch_size", spec.batch_size, 1, 1 << 40)
+    store, store_items = pinned.store, spec.store_items
+    selector = _Selector(pinned, spec, results, uploads, caller)
+    selection = selector.rows()
+    default = Window(rows=store.window_rows or 1, block_rows=store.block_rows or 1)
+    new_order: Callable[[], Order]
+    if spec.by_item:
+        items, chosen, rows = selector.items(selection)
+        store_items, digest = items.count, f"{chosen.digest}/{selection.digest}"
+        shuffle = resolve_shuffle(spec.shuffle, rows, default)
+        new_order = functools.partial(
+            ItemOrder, items, chosen, rows, spec.seed, shuffle, batch_size
+        )
+    else:
+        rows, digest = selection.count, selection.digest
+        shuffle = resolve_shuffle(spec.shuffle, rows, default)
+        new_order = functools.partial(
+            RowOrder, selection, pinned.rows, spec.seed, shuffle, batch_size
+        )
+    identity = store.identity(pinned.rows)
+    order_key = _hash(
+        [ORDER_VERSION, identity, pinned.rows, spec.by_item, store_items or 0, digest],
+        [spec.seed, shuffle_to_fields(shuffle), batch_size],
+    )
+    layout = [[o.stacked, *((a.name, a.digest) for a in o.arrays)] for o in pinned.outputs]
+    contents = [store.array_identity(name, pinned.rows) for name in pinned.readers]
+    fingerprint = _hash(order_key, layout, contents)
+    if spec.fingerprint and spec.fingerprint != fingerprint:
+        raise MismatchError(
+            f"store {spec.store!r} would give other batches than the feed was opened with: a "
+            "stored subset or an array differs, or the daemon's order does; serve an exact copy"
+        )
+    filled = dataclasses.replace(
+        spec,
+        outputs=tuple(
+            OutputSpec(tuple(info.name for info in output.arrays), output.stacked)
+            for output in pinned.outputs
+        ),
+        shuffle=shuffle,
+        store_rows=pinned.rows,
+        store_items=store_items,
+        identity=identity,
+        fingerprint=fingerprint,
+    )
+    return ResolvedFeed(filled, pinned, selection, rows, digest, order_key, new_order)
+
+
+class _Count(NamedTuple):
+    rows: int
+    nbytes: int = 0
+
+
+@dataclass(frozen=True)
+class _Selector:
+    pinned: PinnedStore
+    spec: FeedSpec
+    results: ResultCache
+    uploads: Uploads
+    caller: Caller
+
+    def rows(self) -> Selection:
+        store, rows, spec = self.pinned.store, self.pinned.rows, self.spec
+        selection: Selection = Prefix(rows)
+        if spec.subset_name:
+            stored = subset_info(store, spec.subset_name)
+            selection = self._both(
+                self._shared(
+                    ("stored", stored.digest),
+                    f"subset {spec.subset_name!r}",
+                    3 * stored.nbytes,
+                    lambda _: load_subset(store, spec.subset_name),
+                ),
+                selection,
+            )
+        elif spec.subset_digest and not spec.by_item:
+            selection = self._upload(rows, "row")
+        if spec.where and rows:
+            # Another program's stores can share an identity, so name the columns' own files too.
+            columns = map(store.cache_key, where_columns(store, spec.where))
+            matching = self._shared(
+                ("where", store.identity(rows), rows, where_key(store, spec.where), *columns),
+                "the filter",
+                where_bytes(rows, store, spec.where),
+                lambda progress: evaluate_where(store, spec.where, rows, progress),
+            )
+            selection = self._both(selection, matching)
+        if not selection.count:
+            self._refuse_empty(rows, "row")
+        return selection
+
+    def items(self, kept: Selection) -> tuple[Items, Selection, int]:
+        """The pinned items, those of them that are selected, and the rows in these."""
+        store, rows, spec = self.pinned.store, self.pinned.rows, self.spec
+        if (count := spec.store_items) is None:
+            count = store.items if spec.store_rows is None else store.items_at(rows)
+        key = "items", store.identity(rows), count
+        ends = self._shared(key, "the item boundaries", 8 * count, lambda _: store.item_ends(count))
+        ends = ends[: ends.searchsorted(rows, "right")]
+        if not len(ends):
+            raise InvalidArgumentError(
+                f"store {spec.store!r} has no items in its first {rows:,} rows; "
+                'write it with lengths=, or use unit="rows"'
+            )
+        chosen = self._upload(len(ends), "item") if spec.subset_digest else Prefix(len(ends))
+        if not chosen.count:
+            self._refuse_empty(len(ends), "item")
+        items = Items(ends, kept)
+        counted = self._shared(
+            (*key, kept.digest, chosen.digest),
+            "counting the items' rows",
+            0,
+            lambda _: _Count(items.count_rows(chosen)),
+        )
+        return items, chosen, counted.rows
+
+    def _upload(self, total: int, unit: str) -> Selection:
+        selection = self.uploads.use(self.spec.store, self.spec.subset_digest, self.caller)
+        if selection.end > total:
+            raise InvalidArgumentError(
+                f"the subset includes {unit} {selection.end - 1:,}, which is out of range; "
+                f"with {total:,} to choose from, use 0 to {total - 1:,}"
+            )
+        return selection
+
+    def _both(self, selection: Selection, mask: Selection) -> Selection:
+        if isinstance(mask, Prefix) and selection.end <= mask.end:
+            return selection
+        if isinstance(selection, Prefix) and mask.end <= selection.end:
+            return mask
+        return self._shared(
+            ("both", selection.digest, mask.digest),
+            "the filtered subset",
+            2 * (selection.nbytes + mask.nbytes),
+            lambda _: intersect(selection, mask),
+        )
+
+    def _shared(self, key: Hashable, what: str, peak: int, build: Callable[[Progress], T]) -> T:
+        result = self.results.use(key, what, peak, build, self.caller.progress)
+        return self.caller.stack.enter_context(result)
+
+    def _refuse_empty(self, total: int, unit: str) -> NoReturn:
+        if not total:
+            raise InvalidArgumentError(
+                f"store {self.spec.store!r} has no rows yet; wait for its writer's first commit"
+            )
+        raise InvalidArgumentError(
+            f"the selection is empty: it holds none of the store's {total:,} {unit}s; "
+            "widen the subset or the filter"
+        )
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]

@@ -1,0 +1,130 @@
+"""Answers to single questions about a feed: a step's row ids, some rows, an array's moments."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from actfeed_proto.errors import InvalidArgumentError
+from actfeed_server.engine.choice import ROW_PLAN_BYTES
+from actfeed_server.engine.engine import Engine
+from actfeed_server.engine.loader import Loader, ReadLimits
+from actfeed_server.engine.parcels import Parcel, parcel_offsets
+from actfeed_server.engine.pinned import PinnedStore, pin_store
+from actfeed_server.engine.segment import Contents, Filler, Listing
+from actfeed_server.engine.spec import Caller, FeedSpec
+from actfeed_server.memory.budget import Budget, Tenant
+from actfeed_storage.dtypes import Bytes, Ids
+from actfeed_storage.moments import Moments, cached_moments, compute_moments, moments_bytes
+from actfeed_storage.order.rows import Batches
+from actfeed_storage.selection import checked_ids
+
+_GATHER_BYTES = 16 << 20
+_GATHER_SHARE = 128  # Within the headroom that feeds leave.
+
+
+def row_ids(engine: Engine, spec: FeedSpec, epoch: int, batch: int, caller: Caller) -> Ids:
+    feed = engine.on_open_store(spec, lambda snapshot: engine.resolve(snapshot, spec, caller))
+    epoch, batch = feed.position(epoch, batch)
+    engine.reserve_for(caller, 2 * ROW_PLAN_BYTES * feed.order.batch_rows(), "a step's row ids")
+    with feed.order_of(epoch, engine.results, caller.progress) as order:
+        return order.batches(epoch, batch, batch + 1).ids
+
+
+def gather(
+    engine: Engine, spec: FeedSpec, ids: Ids, caller: Caller
+) -> Iterator[tuple[Parcel, Bytes]]:
+    """These rows in order, as parcels and their bytes. Each overwrites the bytes of the last."""
+    pinned = engine.on_open_store(spec, lambda snapshot: pin_store(snapshot, spec))
+    ids = checked_ids(ids, pinned.rows, "the row ids")
+    room = min(_GATHER_BYTES, engine.budget.limit // _GATHER_SHARE)
+    row_bytes = pinned.served_bytes + ROW_PLAN_BYTES
+    step, reads = max(1, min(len(ids), room // row_bytes)), ReadLimits.within(pinned, room)
+    nbytes = step * row_bytes + reads.nbytes
+    engine.reserve_for(caller, nbytes, "a gathered row and its decoded chunk")
+    loader = engine.loader(spec.store, pinned, reads)
+    caller.stack.callback(loader.close)
+    buffer: Bytes = np.zeros(parcel_offsets(pinned.outputs, step)[-1], np.uint8)
+    for start in range(0, len(ids), step):
+        part = ids[start : start + step]
+        with _in_cache(engine.budget, pinned, loader, part, caller) as contents:
+            parcel = _Gathered(pinned, part, contents, loader, caller)
+            parcel.fill(buffer)
+            engine.observer.hit(spec.store, contents.hits if contents else 0)
+        engine.check_store(pinned, spec)
+        yield parcel, buffer[: parcel.size]
+
+
+def moments(
+    engine: Engine, spec: FeedSpec, array: str, sample: int | None, caller: Caller, *, compute: bool
+) -> Moments | None:
+    """None if they are not cached and may not be computed."""
+    if spec.by_item and spec.subset_digest:
+        raise InvalidArgumentError(
+            "moments are over rows, and this feed's subset is of items; take them from a feed of "
+            'unit="rows" that selects the same rows, such as with where='
+        )
+    feed = engine.open_feed(spec, caller)
+    store, rows = feed.pinned.store, feed.pinned.rows
+    question = store, array, rows, feed.selection, sample
+    if (known := cached_moments(*question)) or not compute:
+        return known
+    # Ranks ask together, so one computes and the others share its answer.
+    key = "moments", feed.spec.identity, store.cache_key(array), rows, feed.selection.digest, sample
+    with engine.results.use(
+        (*key, array),
+        "computing moments",
+        moments_bytes(store, array),
+        lambda progress: _Computed(compute_moments(*question, progress=progress)),
+        caller.progress,
+    ) as computed:
+        return computed.moments
+
+
+class _Computed(NamedTuple):
+    moments: Moments
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.moments.mean.nbytes
+
+
+class _Gathered(Parcel):
+    def __init__(
+        self,
+        pinned: PinnedStore,
+        ids: Ids,
+        contents: Contents | None,
+        loader: Loader,
+        caller: Caller,
+    ) -> None:
+        super().__init__(pinned.outputs, ids)
+        self._readers, self._contents = pinned.readers, contents
+        self._loader, self._caller = loader, caller
+
+    def take(self, name: str, rows: slice, out: Bytes) -> None:
+        if self._contents:
+            self._contents.arrays[name](np.arange(rows.start, rows.stop), out)
+        else:
+            self._loader.read_rows(self._readers[name], self.ids[rows], out, self._caller)
+
+
+@contextlib.contextmanager
+def _in_cache(
+    budget: Budget, pinned: PinnedStore, loader: Loader, ids: Ids, caller: Caller
+) -> Iterator[Contents | None]:
+    """The rows' chunks, found in the cache or read into it, if spare memory holds them."""
+    filler = Filler(pinned, budget, loader, Tenant(None, time.monotonic()), ahead=True)
+    if not (filled := filler.in_chunks(Listing(pinned, Batches(ids, np.array([0, len(ids)]))))):
+        yield None
+        return
+    lease = filled.lease
+    with contextlib.ExitStack() as stack:
+        stack.callback(budget.end, lease)
+        loader.wait(filled.load, caller)
+        if budget.enter(lease):
+            stack.callback(budget.exit, lease)
+        # A load stops short only when its lease ends, and one that has not ended was entered.
+        yield lease.contents if lease.ended_at is None else None

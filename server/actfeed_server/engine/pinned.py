@@ -1,0 +1,102 @@
+"""The store and the arrays that a request names, at the rows to which it is pinned."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from actfeed_proto.errors import InvalidArgumentError, MismatchError
+from actfeed_server.engine.catalog import Lineage, Snapshot
+from actfeed_server.engine.spec import FeedSpec, OutputSpec
+from actfeed_storage.store import ROW_ID, ArrayInfo, ChunkReader, Store
+
+_MAX_ARRAYS = 4096
+_ROW_ID_INFO = ArrayInfo(ROW_ID, "int64", (), 1)
+
+
+@dataclass(frozen=True)
+class Output:
+    arrays: tuple[ArrayInfo, ...]
+    stacked: bool
+
+    @property
+    def row_bytes(self) -> int:
+        return len(self.arrays) * self.arrays[0].row_bytes
+
+
+@dataclass(frozen=True)
+class PinnedStore:
+    store: Store
+    lineage: Lineage
+    rows: int
+    outputs: tuple[Output, ...]
+    readers: Mapping[str, ChunkReader]
+    cache_keys: Mapping[str, Hashable]
+
+    @cached_property
+    def read_bytes(self) -> int:
+        """One row of each array that is read."""
+        return sum(reader.info.row_bytes for reader in self.readers.values())
+
+    @cached_property
+    def served_bytes(self) -> int:
+        """One row of each output."""
+        return sum(output.row_bytes for output in self.outputs)
+
+
+def store_for(store: Store, names: Sequence[str]) -> Store:
+    """The store as a feed of these arrays, or of its default array, sees it."""
+    stored = [name for name in names if name != ROW_ID]
+    if not stored:
+        try:
+            stored = [store.default_array()]
+        except InvalidArgumentError:
+            stored = list(store.arrays)[:1]
+    return store.for_arrays(stored)
+
+
+def pin_store(snapshot: Snapshot, spec: FeedSpec) -> PinnedStore:
+    wanted = spec.outputs or (OutputSpec((snapshot.store.default_array(),)),)
+    names = [name for output in wanted for name in output.arrays]
+    if len(names) > _MAX_ARRAYS or not all(output.arrays for output in wanted):
+        raise InvalidArgumentError(
+            f"name 1 to {_MAX_ARRAYS:,} arrays in all, and at least one in each stack"
+        )
+    store = store_for(snapshot.store, names)
+    rows = store.rows if spec.store_rows is None else spec.store_rows
+    stored = [name for name in dict.fromkeys(names) if name != ROW_ID]
+    check_pin(store, spec, rows, stored)
+    return PinnedStore(
+        store,
+        snapshot.lineage,
+        rows,
+        tuple(_output(store, output) for output in wanted),
+        {name: store.reader(name) for name in stored},
+        {name: (snapshot.lineage, name, store.cache_key(name)) for name in stored},
+    )
+
+
+def check_pin(store: Store, spec: FeedSpec, rows: int, names: Sequence[str]) -> None:
+    if rows > store.rows or (spec.store_items or 0) > store.items:
+        raise MismatchError(
+            f"the feed is pinned to {rows:,} rows of store {spec.store!r}, which has committed "
+            f"only {store.rows:,}; use the whole store, or lower store_rows"
+        )
+    if spec.identity and not store.is_pinned_by(spec.identity, rows, names):
+        raise MismatchError(
+            f"store {spec.store!r} holds other data than the feed was opened on (identity "
+            f"{store.identity(rows)}, not {spec.identity[:80]!r}); serve that store or a copy of it"
+        )
+
+
+def _output(store: Store, output: OutputSpec) -> Output:
+    arrays = tuple(_ROW_ID_INFO if name == ROW_ID else store.array(name) for name in output.arrays)
+    first = arrays[0]
+    if len(arrays) > 1 and not output.stacked:
+        raise InvalidArgumentError("an output of several arrays must be stacked")
+    for other in arrays:
+        if (other.dtype, other.row_shape) != (first.dtype, first.row_shape):
+            raise InvalidArgumentError(
+                f"cannot stack {first.name!r} ({first.dtype} {list(first.row_shape)}) with "
+                f"{other.name!r} ({other.dtype} {list(other.row_shape)}); list them separately"
+            )
+    return Output(arrays, output.stacked)

@@ -1,0 +1,144 @@
+"""Turns a place in a job's order into a segment: lists its rows, chooses how to hold them."""
+
+import functools
+import threading
+
+from actfeed_server.engine.choice import (
+    Choice,
+    Holding,
+    Room,
+    Sizes,
+    choose,
+    listed_batches,
+    listed_rows,
+    staged_bytes,
+    stretch_end,
+)
+from actfeed_server.engine.coverage import Coverage
+from actfeed_server.engine.feeds import ResolvedFeed
+from actfeed_server.engine.loader import Load, Loader
+from actfeed_server.engine.segment import Filled, Filler, Listing, Segment
+from actfeed_server.engine.shortage import Shortage
+from actfeed_server.engine.sizing import lanes_read, window_rows
+from actfeed_server.memory.budget import Budget, Tenant
+from actfeed_server.memory.results import ResultCache
+from actfeed_storage.order.items import Order
+from actfeed_storage.order.rows import Batches, Position, Share
+
+
+class Planner:
+    """One for each job. Its convoys may call it at the same time."""
+
+    def __init__(
+        self,
+        feed: ResolvedFeed,
+        budget: Budget,
+        results: ResultCache,
+        loader: Loader,
+        plan_rows: int,
+    ) -> None:
+        self._feed = feed
+        self._budget = budget
+        self._results = results
+        self._loader = loader
+        self._plan_rows = plan_rows
+        self._coverage = Coverage(feed)
+        self._listing = threading.Lock()  # The job has reserved the memory for one listing.
+        self.shortage = Shortage(feed, self._coverage, loader)
+
+    def plan(self, start: Position, share: Share, tenant: Tenant, *, ahead: bool) -> Segment | int:
+        """The segment from `start`, in whatever memory can fairly be had.
+
+        Read-ahead takes only spare memory. Where there is too little, this returns what it needs.
+        """
+        with self._feed.order_of(start.epoch, self._results, self._loader.advance) as order:
+            listing, sizes = self._listed(order, start, share, tenant)
+            budget, pinned = self._budget, self._feed.pinned
+            allowances = budget.allowance(tenant), budget.allowance(tenant, listing.wants)
+            room = Room(budget.fair_share(), *allowances)
+            choice = choose(sizes, room)
+            if ahead and not choice.reads_once:
+                return min(sizes.all_chunk_bytes, sizes.batches * sizes.batch_bytes)
+            filler = Filler(pinned, budget, self._loader, tenant, ahead)
+            nbytes, filled = self._fill(filler, choice, listing, order, start, share)
+            if ahead and not filled:
+                return nbytes
+            if not filled:  # Another tenant was quicker. A fair share can still be had.
+                fair = budget.fair_share()
+                choice = choose(sizes, room := Room(fair, fair, fair))
+                _, filled = self._fill(filler, choice, listing, order, start, share)
+            segment = self._segment(filled, order, start, share)
+        self.shortage.note_segment(segment, choice, sizes, room)
+        return segment
+
+    def _listed(
+        self, order: Order, start: Position, share: Share, tenant: Tenant
+    ) -> tuple[Listing, Sizes]:
+        pinned, batch_rows = self._feed.pinned, order.batch_rows(share)
+        fair = self._budget.fair_share()
+        batches = stretch_end(order, start.batch, share, pinned.read_bytes, fair) - start.batch
+        most = listed_rows(self._plan_rows, fair)
+        stop = start.batch + listed_batches(batches, batch_rows, most)
+        with self._listing:
+            listing = Listing(pinned, order.batches(*start, stop, share, most))
+        listed = listing.batches
+        chunk_bytes = all_chunk_bytes = listing.nbytes + sum(want.nbytes for want in listing.wants)
+        if len(listed) < batches and self._feed.spec.shuffle:
+            rows, lanes = batches * batch_rows, lanes_read(share, self._feed)
+            among = max(rows, lanes * window_rows(self._feed))
+            all_chunk_bytes = round(self._coverage.cached_bytes(rows, among))
+        return listing, Sizes(
+            batches=batches,
+            batch_bytes=staged_bytes(batch_rows, 1, pinned.read_bytes),
+            all_chunk_bytes=all_chunk_bytes,
+            listed=len(listed),
+            staged_bytes=staged_bytes(len(listed.ids), len(listed), pinned.read_bytes),
+            chunk_bytes=chunk_bytes,
+            selection_bytes=self._coverage.selection_bytes(len(listed.ids)),
+            store_bytes=pinned.rows * pinned.read_bytes,
+            has_twin=self._budget.has_twin(tenant),
+        )
+
+    def _fill(
+        self,
+        filler: Filler,
+        choice: Choice,
+        listing: Listing,
+        order: Order,
+        start: Position,
+        share: Share,
+    ) -> tuple[int, Filled | None]:
+        """The bytes that `choice` takes and, if the budget grants them, what is being filled."""
+        listed, row_bytes = listing.batches, self._feed.pinned.read_bytes
+        match choice.holding:
+            case Holding.SELECTION:
+                nbytes = self._coverage.selection_bytes(len(listed.ids)) or 0
+                return nbytes, filler.in_selection(listed, self._feed.selection)
+            case Holding.CHUNKS:
+                nbytes = listing.nbytes + sum(want.nbytes for want in listing.wants)
+                return nbytes, filler.in_chunks(listing)
+            case Holding.STAGED if choice.batches == len(listed):
+                nbytes = staged_bytes(len(listed.ids), len(listed), row_bytes)
+                if filled := filler.staged(nbytes, lambda: listed):
+                    return nbytes, filled
+            case Holding.NOTHING:
+                return 0, None
+        rows = choice.batches * order.batch_rows(share)
+        nbytes = staged_bytes(rows, choice.batches, row_bytes)
+        list_batches = functools.partial(_within, order, start, choice.batches, share, rows)
+        return nbytes, filler.staged(nbytes, list_batches)
+
+    def _segment(
+        self, filled: Filled | None, order: Order, start: Position, share: Share
+    ) -> Segment:
+        if filled:
+            lease, load, count = filled
+            return Segment(start, start.advanced(count, order.batch_count), share, lease, load)
+        batch = order.batches(*start, start.batch + 1, share)
+        return Segment(start, start.advanced(1, order.batch_count), share, None, Load(None), batch)
+
+
+def _within(order: Order, start: Position, count: int, share: Share, rows: int) -> Batches | None:
+    """Up to `count` batches of at most `rows` rows. None if the first has unusually long items."""
+    batches = order.batches(*start, start.batch + count, share, rows)
+    return batches if len(batches.ids) <= rows else None

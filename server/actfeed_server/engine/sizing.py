@@ -1,0 +1,134 @@
+"""The buffers that a job and its streams keep while they are open, from sizes alone.
+
+They take a small part of the job's fair share, and leave the rest for its windows.
+"""
+
+import mmap
+from dataclasses import dataclass
+
+from actfeed_server.engine.choice import PLAN_SHARE, ROW_PLAN_BYTES, SEGMENT_BYTES, UNRESERVED_ROWS
+from actfeed_server.engine.feeds import ResolvedFeed
+from actfeed_server.engine.loader import ReadLimits
+from actfeed_server.engine.parcels import ALIGNMENT, parcel_offsets
+from actfeed_server.engine.spec import StreamSpec
+from actfeed_storage.order.rows import Share
+from actfeed_storage.order.shuffle import DEFAULT_LANES, Window, resolved_fields
+
+_MAX_PLAN_ROWS = 1 << 20
+_MAX_PARCEL_BATCHES = 1024
+# A parcel's messages and wake-ups take about a millisecond, a tenth of a full slot's gather.
+_MAX_SLOT_BYTES = 48 << 20
+_MAX_FRAMED_BYTES = 24 << 20
+# Under this size those messages cost more than the gather, so a ring gives up slots to reach it.
+_GOOD_SLOT_BYTES = 4 << 20
+_MAX_PIECE_BYTES = 2 << 20  # One reply's worth.
+_PIECE_COPIES = 3  # As gathered, as a reply, and inside gRPC.
+_WINDOW_MARGIN = 1.05  # A window's chunks and row ids, against its rows.
+
+
+@dataclass(frozen=True)
+class JobBuffers:
+    """What a job has once, however many ranks it has."""
+
+    reads: ReadLimits
+    plan_rows: int
+    """The row ids for whose listing it reserves memory."""
+
+    @classmethod
+    def of(cls, feed: ResolvedFeed, fair: int) -> "JobBuffers":
+        pinned = feed.pinned
+        reads = ReadLimits.within(pinned, fair // 24)
+        window, row_bytes = window_rows(feed), max(1, pinned.read_bytes)
+        if window * row_bytes > fair:  # It will be staged, and such a lease covers its own ids.
+            return cls(reads, 0)
+        short_windows = 2 * min(SEGMENT_BYTES, fair // 4) // row_bytes
+        wanted = min(
+            _MAX_PLAN_ROWS, fair // PLAN_SHARE, feed.rows, max(short_windows, window * 9 // 8)
+        )
+        return cls(reads, max(0, wanted - UNRESERVED_ROWS))
+
+    @property
+    def nbytes(self) -> int:
+        return self.reads.nbytes + self.plan_rows * ROW_PLAN_BYTES
+
+
+@dataclass(frozen=True)
+class StreamBuffers:
+    """`slots` is 0 without a ring. `piece_bytes` is 0 when every parcel fits a slot."""
+
+    parcel_batches: int
+    slot_rows: int
+    slot_bytes: int
+    slots: int
+    piece_bytes: int
+    nbytes: int
+
+    @classmethod
+    def of(
+        cls, feed: ResolvedFeed, stream: StreamSpec, fair: int, limit: int, copies: float
+    ) -> "StreamBuffers":
+        """One stream's part of its job's allowance.
+
+        `copies` is how many whole batches the job's streams take between them: about 1 for the
+        ranks of one run, and more in a sweep.
+        """
+        order, share, outputs = feed.order, stream.share, feed.pinned.outputs
+        window = window_rows(feed) * feed.pinned.read_bytes
+        part = fraction(share) / max(1, copies)
+        room = int(part * _allowance(fair, limit, window, has_ranks=fraction(share) < 1))
+        rows = max(1, order.batch_rows(share))
+        batch_bytes = rows * feed.pinned.served_bytes
+        most = _MAX_SLOT_BYTES if stream.ring_slots else _MAX_FRAMED_BYTES
+        fitting = min(most, max(room // 8, min(room // 4, _GOOD_SLOT_BYTES))) // batch_bytes
+        batches = max(1, min(stream.parcel_batches, _MAX_PARCEL_BATCHES, fitting))
+        rows *= batches
+        items = None
+        if feed.spec.by_item:
+            items = batches * (len(share.of(min(order.batch_size, order.count))) + 1)
+            rows += rows // 2 if 8 * batch_bytes < room else 0  # Batches of items vary in size.
+        slot_bytes = parcel_offsets(outputs, rows, items)[-1]
+        slot_bytes += -slot_bytes % mmap.PAGESIZE
+        # Three slots keep large batches flowing, unless every byte is needed to save on reads.
+        least = min(3, int(part * fair) // 3 // slot_bytes) if window < limit else 1
+        slots = min(max(room // slot_bytes, least, 1), stream.ring_slots)
+        piece_bytes = 0
+        if feed.spec.by_item or not slots:
+            widest = max(output.row_bytes for output in outputs) + ALIGNMENT
+            piece_bytes = max(widest, min(_MAX_PIECE_BYTES, max(slot_bytes, room) // _PIECE_COPIES))
+        nbytes = slots * slot_bytes + _PIECE_COPIES * piece_bytes + rows * ROW_PLAN_BYTES
+        return cls(batches, rows, slot_bytes, slots, piece_bytes, nbytes)
+
+
+def window_rows(feed: ResolvedFeed) -> int:
+    """The most rows in a window. A global shuffle has one, and stored order one for each batch."""
+    order = feed.order
+    return min(feed.rows, -(-order.batch_count // order.window_count) * order.batch_rows())
+
+
+def lanes_read(share: Share, feed: ResolvedFeed) -> float:
+    """The part of a window's blocks that hold the rows of this share of its batches."""
+    in_lanes = isinstance(feed.spec.shuffle, Window)
+    return fraction(whole_lanes(share, share, feed)) if in_lanes else 1
+
+
+def fraction(share: Share) -> float:
+    return (share.stop - share.start) / share.parts
+
+
+def whole_lanes(first: Share, last: Share, feed: ResolvedFeed) -> Share:
+    """From the start of one share to the end of another, widened to the lanes that they touch."""
+    shuffle = feed.spec.shuffle
+    lanes = resolved_fields(shuffle)[2] if isinstance(shuffle, Window) else DEFAULT_LANES
+    return Share(first.start * lanes // first.parts, -(-last.stop * lanes // last.parts), lanes)
+
+
+def _allowance(fair: int, limit: int, window: int, *, has_ranks: bool) -> int:
+    """The bytes for the rings and frames of all the ranks of one run."""
+    alone = max(fair // 10, min(fair // 3, limit // 80))
+    if not has_ranks:
+        return alone
+    # Each rank's parcel costs as many messages as a whole one, so ranks also get what the
+    # windows leave, up to a fifth.
+    windows = min(2, int(fair / (window * _WINDOW_MARGIN + 1)))
+    left = fair - int(windows * window * _WINDOW_MARGIN) - fair // 32 if windows else 0
+    return max(alone, min(fair // 5, left))

@@ -1,0 +1,74 @@
+"""What a caller asks of the engine, and what the engine needs of a caller."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from actfeed_storage.order.rows import WHOLE, Position, Share
+from actfeed_storage.order.shuffle import Shuffle
+
+TICK_SECONDS = 0.3
+"""A waiting caller is told this often whether its work has advanced."""
+
+
+class OutputSpec(NamedTuple):
+    arrays: tuple[str, ...]
+    stacked: bool = False
+
+
+@dataclass(frozen=True)
+class FeedSpec:
+    """`actfeed.proto` describes each field."""
+
+    store: str
+    outputs: tuple[OutputSpec, ...] = ()
+    batch_size: int = 0
+    seed: int = 0
+    shuffle: Shuffle = True
+    subset_digest: str = ""
+    subset_name: str = ""
+    where: str = ""
+    by_item: bool = False
+    store_rows: int | None = None
+    store_items: int | None = None
+    identity: str = ""
+    fingerprint: str = ""
+
+
+@dataclass(frozen=True)
+class StreamSpec:
+    start: Position
+    share: Share = WHOLE
+    parcel_batches: int = 1
+    """The most batches that will be asked for in one parcel."""
+    ring_slots: int = 0
+    """The most slots that the caller can use. With 0, parcels are sent in pieces."""
+
+
+class Caller(Protocol):
+    """Whoever waits for the engine's answer."""
+
+    stack: ExitStack
+    """Holds what the answer takes, until the caller is done with it."""
+
+    def progress(self, *_: object) -> None:
+        """The work has advanced. Raises if nobody waits for it any more."""
+
+    def check_open(self) -> None:
+        """Raises if nobody waits for the work any more."""
+
+
+class StreamCaller(Caller, Protocol):
+    resting_since: float
+    """When it last had all the parcels that it had asked for. Infinity while it is owed one."""
+
+    def give_way(self) -> None:
+        """End the stream, from any thread, because a newcomer needs its memory."""
+
+
+class Observer(Protocol):
+    """Hears of the engine's work, by the name of the store."""
+
+    def read(self, store: str, chunks: int, nbytes: int, seconds: float) -> None: ...
+
+    def hit(self, store: str, chunks: int) -> None: ...

@@ -1,1 +1,0 @@
-"""From row ids to rows: planning segments, reading ahead and gathering."""

@@ -1,0 +1,1 @@
+"""The memory budget, and the caches that live within it."""

@@ -1,0 +1,29 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from actfeed_server.engine.parcels import Parcel
+from actfeed_server.engine.pinned import Output
+from actfeed_storage.store import ArrayInfo
+
+
+@given(st.integers(0, 40), st.integers(0, 300), st.none() | st.integers(0, 90))
+def test_a_parcel_gathered_in_pieces_has_the_bytes_of_one_gathered_whole(rows, spare, items):
+    infos = [ArrayInfo(name, "uint8", (width,), 1) for name, width in (("a", 101), ("b", 3))]
+    outputs = [
+        Output((infos[1],), False),
+        Output((infos[0],) * 2, True),
+        Output((infos[1],), False),
+    ]
+    stored = {i.name: np.random.default_rng(0).integers(1, 256, (rows, i.row_bytes)) for i in infos}
+
+    class Stored(Parcel):
+        def take(self, name, rows, out):
+            out[:] = stored[name][rows]
+
+    lengths = None if items is None else np.full(items, -1)
+    parcel = Stored(outputs, np.arange(rows), lengths)
+    parcel.fill(whole := np.zeros(parcel.size, np.uint8))
+    assert np.count_nonzero(whole) == rows * 208 + 8 * (items or 0)
+    pieces = [piece.copy() for piece in parcel.pieces(np.zeros(202 + 64 + spare, np.uint8))]
+    np.testing.assert_array_equal(np.concatenate(pieces)[whole > 0], whole[whole > 0])
