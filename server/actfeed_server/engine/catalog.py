@@ -13,7 +13,6 @@ import cachetools
 from actfeed_proto.errors import Error, NotFoundError
 from actfeed_server.engine.folders import find_store, open_confined, store_names
 from actfeed_storage.files import close_idle_files
-from actfeed_storage.native import NativeStore
 from actfeed_storage.opening import ReadOptions, open_store
 from actfeed_storage.store import Store
 
@@ -117,7 +116,7 @@ class Catalog:
                 lineage, before = Lineage(), None
                 close_idle_files()
             snapshot = self._snapshots[location] = Snapshot(store, lineage)
-        if earlier and earlier.lineage is lineage and has_commits(store):
+        if earlier and earlier.lineage is lineage and store.has_commits:
             lineage.confirm(reads)
         if not before and logger.isEnabledFor(logging.WARNING):
             _log_opened(name, store)
@@ -133,10 +132,6 @@ def no_such_store(name: str, remark: str) -> NotFoundError:
     return NotFoundError(f"the daemon serves no store named {name[:200]!r}; {remark}")
 
 
-def has_commits(store: Store) -> bool:
-    return isinstance(store, NativeStore)
-
-
 def _log_opened(name: str, store: Store) -> None:
     facts = {"store": name, "location": store.files.location, "rows": store.rows}
     logger.info("opened a store", extra=facts)
@@ -148,9 +143,9 @@ def _log_opened(name: str, store: Store) -> None:
 
 def _continues(before: Store, after: Store) -> bool:
     """False if a store was replaced, as by a copy of itself that has since diverged."""
-    if has_commits(before) and has_commits(after):
+    if before.has_commits and after.has_commits:
         return after.rows >= before.rows and (
             after.identity(before.rows) == before.identity(before.rows) or not before.rows
         )
     # Other stores have no commits: their cache keys tell their versions apart.
-    return not (has_commits(before) or has_commits(after))
+    return not (before.has_commits or after.has_commits)

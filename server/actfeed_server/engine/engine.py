@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from actfeed_proto.errors import Error, SubsetMissingError
-from actfeed_server.engine.catalog import Catalog, Snapshot, has_commits
+from actfeed_server.engine.catalog import Catalog, Snapshot
 from actfeed_server.engine.cursor import Cursor
 from actfeed_server.engine.feeds import ResolvedFeed, resolve_feed
 from actfeed_server.engine.job import Job
@@ -143,7 +143,7 @@ class Engine:
 
     def _check_commits(self, feed: ResolvedFeed) -> None:
         """Another program's store is known only by sampling it, too costly for every segment."""
-        if has_commits(feed.pinned.store):
+        if feed.pinned.store.has_commits:
             self.check_store(feed.pinned, feed.spec)
 
     def _new_job(self, feed: ResolvedFeed, buffers: JobBuffers) -> Job:

@@ -11,7 +11,6 @@ from actfeed_server.engine.pinned import Output
 from actfeed_server.engine.spec import FeedSpec, OutputSpec, StreamSpec
 from actfeed_storage.dtypes import Bytes
 from actfeed_storage.moments import Moments
-from actfeed_storage.native import NativeStore
 from actfeed_storage.order import ORDER_VERSION
 from actfeed_storage.order.rows import WHOLE, Share
 from actfeed_storage.order.shuffle import shuffle_from_fields, shuffle_to_fields
@@ -50,13 +49,12 @@ def stream_spec(start: pb.Start, feed: ResolvedFeed) -> StreamSpec:
 
 
 def store_info(store: Store) -> pb.StoreInfo:
-    commits = store.manifest.commits[-(1 << 16) :] if isinstance(store, NativeStore) else ()
     return pb.StoreInfo(
         rows=store.rows,
         items=store.items,
         finished=store.finished,
         arrays=map(_array_info, store.arrays.values()),
-        commits=[commit.rows for commit in commits],
+        commits=store.commit_rows(1 << 16),
         provenance=json.dumps(dict(store.provenance)),
     )
 

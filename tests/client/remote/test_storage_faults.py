@@ -8,12 +8,12 @@ import time
 
 import numpy as np
 import pytest
-from actfeed_server.folders import find_store, open_confined
 from numpy.testing import assert_array_equal
 
 import actfeed
 from actfeed.errors import AccessDeniedError, StorageError
 from actfeed_proto import status
+from actfeed_server.engine.folders import find_store, open_confined
 from actfeed_storage import aio, local_files
 from actfeed_storage.opening import ReadOptions, open_store
 from tests.daemons import serve
@@ -146,7 +146,7 @@ CALLS = {
     "stream": lambda feed: ids_of(feed.iter_steps(3)),
     "gather": lambda feed: feed.gather([5, 900])["x"].tolist(),
     "moments": lambda feed: feed.moments("x").mean.tolist(),
-    "row_ids": lambda feed: feed.row_ids(2).tolist(),
+    "state": lambda feed: feed.load_state_dict(feed.state_dict()) or feed.row_ids(2).tolist(),
 }
 
 
@@ -156,7 +156,7 @@ def test_every_call_outlasts_a_fault(tmp_path, fail, open_feed, call):
     with serve({"s": path}, read=HASTY) as daemon:
         opening = fail("open", path, errno.ETIMEDOUT, times=3)
         feed = open_feed("s", server=daemon.address, **options)
-        reading = fail("preadv", path / ("zarr.json" if call == "row_ids" else "x/c"), times=5)
+        reading = fail("preadv", path / ("zarr.json" if call == "state" else "x/c"), times=5)
         assert CALLS[call](feed) == CALLS[call](open_feed(**options))
     assert (len(opening), len(reading)) == (3, 5)
 
