@@ -63,7 +63,7 @@ def text_around(
         source: The path or URL of a store that has a `token` column, or any feed of one,
             or an `Aligned` or a `Mixture` of such stores.
         row_ids: Rows of the store, such as a batch's `row_id`. For a mixture, the pair
-            `(source_ids, row_ids)`.
+            `(source_ids, row_ids)`, with one entry for each row in both.
         before: The most tokens to show before each row.
         after: The most tokens to show after it.
         tokenizer: A Hugging Face tokenizer, or its name. Default: the one that the store names.

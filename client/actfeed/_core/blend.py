@@ -27,7 +27,8 @@ def counts(weights: Any, sources: int, batch_size: int) -> tuple[int, ...]:
         raise InvalidArgumentError(
             f"weights ({weights!r}) must list one positive number for each of {sources} sources"
         )
-    exact = [Fraction(repr(float(weight))) for weight in listed]  # 0.1 means a tenth.
+    # Through text, so that a weight of 0.1 is exactly a tenth, and not the nearest float.
+    exact = [Fraction(repr(float(weight))) for weight in listed]
     quotas = [weight * batch_size / sum(exact) for weight in exact]
     whole = [math.floor(quota) for quota in quotas]
     by_remainder = sorted(range(sources), key=lambda source: whole[source] - quotas[source])

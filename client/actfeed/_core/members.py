@@ -53,7 +53,8 @@ class JoinedStream:
         try:
             value = errors[0] if errors else self._join(values)
         except Error as error:
-            value = error.with_traceback(None)  # Its frames would hold the members' parcels.
+            # A traceback would keep the members' batches, and so their parcels, alive.
+            value = error.with_traceback(None)
         return Batch(position, value, [each for batch in batches for each in batch.receipts])
 
     def close(self) -> None:

@@ -32,7 +32,8 @@ from actfeed_storage.store import ROW_ID, listing
 logger = logging.getLogger("actfeed")
 
 _PARCEL_BATCHES = 64
-COPIED_PARCEL_BYTES = 8 << 20  # Its batches are all converted ahead of time, perhaps onto a GPU.
+# Parcels are kept small when their batches are copied, since all are made at once, even on a GPU.
+COPIED_PARCEL_BYTES = 8 << 20
 
 
 class Stats(TypedDict):

@@ -20,7 +20,8 @@ Replies = Generator[tuple[pb.Reply, memoryview], None, None]
 _TICK_SECONDS = 0.2
 CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),  # http_proxy would capture loopback and cluster addresses too.
-    ("grpc.use_local_subchannel_pool", 1),  # Or a retry inherits the last attempt's backoff.
+    # In gRPC's shared pool, a new connection would inherit the last attempt's backoff.
+    ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_retries", 0),
     ("grpc.max_receive_message_length", 64 << 20),
     # Credits bound what is in flight, so HTTP/2's own window need not start small and probe.

@@ -135,7 +135,8 @@ class Receiver:
                 demand.ready_batches = caller.ready_batches + self._queue.qsize() * len(item)
                 self._ask_for(self._taken + self._options.prefetch)
             elif isinstance(item.error, IdleError) or item.is_stale(began):
-                self._thread = self._started()  # Only now, so that an idle feed holds no memory.
+                # Reconnect only when a batch is wanted, so that an idle feed holds no memory.
+                self._thread = self._started()
             else:
                 raise item.error
         return self._unpacked.popleft()
@@ -237,7 +238,8 @@ class Receiver:
             try:
                 value = self._convert(own, own_lengths)
             except Error as error:
-                value = error.with_traceback(None)  # Its frames would hold the parcel.
+                # A traceback would keep the parcel alive, and with it a slot of the ring.
+                value = error.with_traceback(None)
             values.append((value, rows, sum(array.nbytes for array in own)))
             row, item = row + rows, item + items
         seconds = (time.perf_counter() - began) / len(values)

@@ -50,7 +50,8 @@ class Ring:
         self._on_free = on_free
         # Some slots are never lent, so that a caller who keeps its batches still gets more.
         self._lendable = offer.slots - (2 if offer.slots > 4 else 1)
-        if len(_retired) >= _MAX_RETIRED:  # Each keeps a descriptor for its kept batches.
+        # An old ring holds a descriptor while the caller keeps a batch in it, so stop lending.
+        if len(_retired) >= _MAX_RETIRED:
             self._lendable = 0
 
     def credit(self, count: int) -> list[int]:

@@ -73,7 +73,8 @@ class TensorBuffer:
         return itertools.islice(batches, whole_number("n_steps", n_steps, 0))
 
     def _epoch(self, rows: int) -> Iterator[torch.Tensor]:
-        with torch.inference_mode(False):  # The epoch may go on outside that mode.
+        # An order made in inference mode could not index the data once the caller has left it.
+        with torch.inference_mode(False):
             order = torch.randperm(self.num_rows, generator=self._generator, device="cpu")
             order = order[:rows].to(self._data.device)
         for start in range(0, rows, self._batch_size):

@@ -1,5 +1,6 @@
 """`actfeed.Feed`."""
 
+import inspect
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -86,8 +87,8 @@ class Feed(Dataset[StoreSource]):
         token: str | None = None,
         tls: bool | TLS | None = None,
     ) -> None:
-        given = {key: value for key, value in locals().items() if key not in ("self", "__class__")}
-        opener = TensorOpener(given)
+        given = locals()
+        opener = TensorOpener({name: given[name] for name in inspect.signature(Feed).parameters})
         super().__init__(opener(opener.shared, opener.ranks.share), opener)
 
     @property

@@ -36,7 +36,8 @@ class _GlooTeam:
 
         self.rank = rank
         self.size = size
-        self._store = store  # Rank 0's may be the server that the others use.
+        # Kept alive, because on rank 0 this store may be the server that the other ranks use.
+        self._store = store
         own = dist.PrefixStore("actfeed", store)  # type: ignore[attr-defined]
         try:
             gloo = dist.ProcessGroupGloo(own, rank, size, _PATIENCE)

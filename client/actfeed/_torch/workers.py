@@ -313,7 +313,8 @@ def _before_fork() -> None:
 def _in_child() -> None:
     global _relay
     if _relay.listener:
-        _relay.listener.close()  # Or a worker would wait on it for ever after its parent's death.
+        # If the child kept the socket open, it would wait on it for ever once the parent died.
+        _relay.listener.close()
     _relay = _Relay()
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import inspect
 import json
 
 import numpy as np
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import actfeed
 from actfeed._core import blend
+from actfeed._core.store import open_source
 from actfeed.errors import MismatchError
 from tests.daemons import serve
 from tests.support import ids_of, write_store
@@ -184,3 +186,9 @@ def test_an_aligned_source_takes_its_own_match(tmp_path, store, mix):
         assert opened(None).counts == opened(["token"]).counts
         with pytest.raises(MismatchError, match=r"source 0: .*not aligned"):
             opened("x")
+
+
+def test_a_source_has_the_defaults_of_a_feed():
+    feed, core = (inspect.signature(each).parameters for each in (actfeed.Feed, open_source))
+    shared = core.keys() - {"ranks", "share"}
+    assert {n: core[n].default for n in shared} == {n: feed[n].default for n in shared}

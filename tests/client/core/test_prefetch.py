@@ -12,6 +12,7 @@ from actfeed._core.prefetch import Prefetcher
 from actfeed._remote.receiver import Batch, Caller, Tally
 from actfeed._torch.joining import Joiner
 from actfeed.errors import UnavailableError
+from actfeed_server.limits import Limits
 from actfeed_storage.order.rows import Position
 from tests.daemons import eventually, metric, serve
 from tests.support import ids_of
@@ -64,6 +65,17 @@ def test_a_mixture_leaves_no_thread_or_stream(store, ending):
         del mixture
         eventually(lambda: not any(thread.is_alive() for thread in own))
         eventually(lambda: not metric(daemon, "actfeed_open_streams"))
+
+
+def test_a_mixture_carries_on_after_its_idle_streams_were_ended(store):
+    with (
+        serve({"acts": store}, limits=Limits(idle_seconds=0.4)) as daemon,
+        actfeed.Mixture(["acts"] * 2, server=daemon.address, **OPTIONS) as mixture,
+    ):
+        batches = ids_of(mixture.iter_steps(2))
+        eventually(lambda: metric(daemon, "actfeed_refusals_total", reason="idle") >= 2)
+        batches += ids_of(mixture.iter_steps(20))
+        assert batches == [mixture.row_ids(step)[1].tolist() for step in range(22)]
 
 
 class Scripted:

@@ -19,6 +19,7 @@ LENGTHS |= {"narrow": LENGTHS["short"], "shifted": [0, 3, 1, 0, 3, 4] * 3, "fewe
 LENGTHS |= {f"{name}-grids": LENGTHS[name] for name in ("short", "long")}
 OPTIONS = {"unit": "items", "arrays": ["x", "row_id"], "batch_size": 8}
 MIXED = {**OPTIONS, "arrays": ["x", "row_id", "source_id"], "weights": [3, 5]}
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def coords_for(ids):
@@ -108,6 +109,17 @@ def test_mixed_grids_share_their_coordinates_and_have_their_neighbours_ready(ope
     (ready,) = built
     assert build(batch["row_id"]) is ready
     assert torch.equal(ready, build(sparse.SparseTensor(x.feats, x.coords, x.layout)))
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_cuda)])
+def test_items_are_joined_on_their_device(opened, device):
+    names = ["short", "long"]
+    there, here = (
+        next(iter(opened(actfeed.Mixture, names, **MIXED, device=d))) for d in (device, None)
+    )
+    assert {value.device.type for value in there.values()} == {device}
+    assert there["x"].layout == here["x"].layout
+    torch.testing.assert_close(there["x"].feats, here["x"].feats.to(device))
 
 
 def test_normalize_weighs_the_sources_by_their_rows_in_a_batch(opened):
