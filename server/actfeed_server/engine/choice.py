@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from actfeed_storage.order.items import Order
-from actfeed_storage.order.rows import Share
 
 ROW_PLAN_BYTES = 24
 """A listed row's id, and what sorting the ids takes."""
@@ -104,9 +103,12 @@ def staged_bytes(rows: int, batches: int, row_bytes: int) -> int:
     return rows * (row_bytes + ROW_PLAN_BYTES) + batches * _BATCH_PLAN_BYTES
 
 
-def stretch_end(order: Order, batch: int, share: Share, row_bytes: int, fair: int) -> int:
-    """The end of the window that holds `batch`, or of several windows if they are small."""
-    batch_bytes = max(1, order.batch_rows(share) * row_bytes)
+def stretch_end(order: Order, batch: int, row_bytes: int, fair: int) -> int:
+    """The end of the window that holds `batch`, or of several windows if they are small.
+
+    It goes by whole batches, so that a job's first rank does not plan far ahead of the others.
+    """
+    batch_bytes = max(1, order.batch_rows() * row_bytes)
     least = max(1, min(SEGMENT_BYTES, fair // 4) // batch_bytes)
     stop = order.window_end(min(batch + least, order.batch_count) - 1)
     return stop if stop - batch <= 2 * least else order.window_end(batch)

@@ -23,7 +23,7 @@ from actfeed_server.engine.feeds import ResolvedFeed
 from actfeed_server.engine.sizing import JobBuffers, StreamBuffers
 from actfeed_server.engine.spec import StreamSpec
 from actfeed_server.memory.budget import Budget
-from actfeed_storage.order.rows import WHOLE, Position, Share
+from actfeed_storage.order.rows import Position, Share
 
 _PARCEL_BATCHES, _RING_SLOTS = 64, 8  # The most that a default feed asks for.
 _LISTED_ROWS = 1 << 20
@@ -92,7 +92,7 @@ def _read_bytes(
 ) -> float:
     """An epoch of segments like the first."""
     order, count, row_bytes = feed.order, feed.order.count, feed.pinned.read_bytes
-    batches = stretch_end(order, 0, WHOLE, row_bytes, room)
+    batches = stretch_end(order, 0, row_bytes, room)
     listed = listed_batches(batches, order.batch_rows(), listed_rows(plan_rows, room))
     whole = min(count, batches * order.batch_size)
     rows = min(count, listed * order.batch_size)

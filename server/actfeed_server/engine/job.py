@@ -72,6 +72,7 @@ class Job:
         self.feed = feed
         self.loader = loader
         self.shortage = planner.shortage
+        self.streams = 0
         self._budget = budget
         self._planner = planner
         self._threads = threads
@@ -88,12 +89,14 @@ class Job:
             hosts = (convoy for convoy in self._convoys if self._can_take(convoy, position))
             place = Place(share, position, next(hosts, None) or self._new_convoy())
             place.convoy.places.add(place)
+            self.streams += 1
             place.touch()
             return place
 
     def leave(self, place: Place) -> None:
         with self._changed:
             place.convoy.places.remove(place)
+            self.streams -= 1
             self._trim(place.convoy)
 
     def close(self) -> None:

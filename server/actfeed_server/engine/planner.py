@@ -76,7 +76,7 @@ class Planner:
     ) -> tuple[Listing, Sizes]:
         pinned, batch_rows = self._feed.pinned, order.batch_rows(share)
         fair = self._budget.fair_share()
-        batches = stretch_end(order, start.batch, share, pinned.read_bytes, fair) - start.batch
+        batches = stretch_end(order, start.batch, pinned.read_bytes, fair) - start.batch
         most = listed_rows(self._plan_rows, fair)
         stop = start.batch + listed_batches(batches, batch_rows, most)
         with self._listing:

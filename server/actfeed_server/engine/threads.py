@@ -15,7 +15,7 @@ class ElasticPool(Executor):
     """Runs tasks in order on up to `size` threads, each of which ends after a while unused."""
 
     def __init__(self, size: int, name: str) -> None:
-        self._size = size
+        self.size = size
         self._name = name
         self._tasks: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._arrived = threading.Condition(threading.Lock())
@@ -24,7 +24,7 @@ class ElasticPool(Executor):
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future: Future[T] = Future()
         with self._arrived:
-            if len(self._tasks) >= self._idle and self._threads < self._size:
+            if len(self._tasks) >= self._idle and self._threads < self.size:
                 self._add_thread()
             self._tasks.append((future, lambda: fn(*args, **kwargs)))
             self._arrived.notify()

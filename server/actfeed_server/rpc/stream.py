@@ -111,8 +111,13 @@ class _Stream:
         if parcel.reads_storage:  # Slow: keep it off the threads that all streams share.
             fill()
             self._call.send(reply)
+            return
+        self._meter.queued()
+        # With a stream for each core, handing the parcel to another thread only adds wake-ups.
+        if self._cursor.job.streams > self._engine.gatherers.size:
+            fill()
+            self._call.send(reply)
         else:
-            self._meter.queued()
             self._call.send(reply, self._engine.gatherers.submit(fill))
 
     def _send_in_frames(self, parcel: StreamParcel, header: pb.Parcel, started: float) -> None:
