@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = ("resident", "cold", "mixing", "write", "filter", "harvest", "sparse_conv")
+NAMES = ("resident", "cold", "mixing", "write", "commits", "filter", "harvest", "sparse_conv")
 
 for name in sys.argv[1:] or NAMES:
     print(f"\n{name}", flush=True)

@@ -8,6 +8,7 @@ from actfeed_storage.advice import Chunking
 from actfeed_storage.dtypes import Array, Bytes, Ids
 from actfeed_storage.files import Files
 from actfeed_storage.format.arrays import ArrayInfo, check_chunk_bytes
+from actfeed_storage.history import History
 from actfeed_storage.layout import Layout
 from actfeed_storage.manifest import ITEM_ENDS, Manifest
 from actfeed_storage.read.chunks import ChunkReader, ConvertingReader
@@ -23,6 +24,7 @@ class NativeStore(Store):
     def __init__(self, files: Files, manifest: Manifest) -> None:
         self.files = files
         self.manifest = self._written = manifest
+        self._history = History(files, manifest)
         self.rows, self.items, _ = manifest.head
         self.arrays = manifest.arrays
         self.block_rows = manifest.block_rows
@@ -44,7 +46,7 @@ class NativeStore(Store):
         return super().cache_key(name)
 
     def items_at(self, rows: int) -> int:
-        return self.manifest.commit_at(rows).items if self.manifest else super().items_at(rows)
+        return self._history.find(rows)[1].items if self.manifest else super().items_at(rows)
 
     def item_ends(self, items: int, options: ScanOptions = SERIAL) -> Ids:
         if not self.manifest:
@@ -65,7 +67,7 @@ class NativeStore(Store):
         )
 
     def _commit_identity(self, rows: int) -> str:
-        return f"{self._written.id}-{self._written.commit_at(rows).hash}"
+        return f"{self._written.id}-{self._history.find(rows)[1].hash}"
 
     def _stored(self, name: str, view: View) -> ArrayInfo:
         whole = self._written.arrays[view.array]

@@ -20,6 +20,7 @@ from actfeed_storage.format.arrays import ArrayInfo as ArrayInfo
 from actfeed_storage.format.arrays import check_chunk_bytes as check_chunk_bytes
 from actfeed_storage.format.arrays import default_shuffle as default_shuffle
 from actfeed_storage.format.arrays import widest as widest
+from actfeed_storage.history import History
 from actfeed_storage.manifest import Manifest
 from actfeed_storage.read.chunks import ChunkReader as ChunkReader
 from actfeed_storage.read.scan import SERIAL, ScanOptions
@@ -94,7 +95,7 @@ class Store(ABC):
 
     def commit_rows(self, most: int) -> list[int]:
         """How many rows the store held at each of its last `most` commits."""
-        return [commit.rows for commit in self.manifest.commits[-most:]] if self.manifest else []
+        return History(self.files, self.manifest).row_counts(most) if self.manifest else []
 
     def for_arrays(self, names: Sequence[str]) -> Self:
         """The store as a feed of these arrays or views sees it."""

@@ -10,9 +10,11 @@ import numpy as np
 
 from actfeed_proto.errors import CorruptDataError, Error, StorageError
 from actfeed_storage.files import MAX_METADATA_BYTES, Files
+from actfeed_storage.history import read_page
 from actfeed_storage.layout import Layout
 from actfeed_storage.local_files import LocalFiles
-from actfeed_storage.manifest import ITEM_ENDS, METADATA
+from actfeed_storage.manifest import ITEM_ENDS, METADATA, Manifest
+from actfeed_storage.moments.packs import damaged_packs
 from actfeed_storage.native import NativeStore
 from actfeed_storage.read.chunks import BadChunkError, ChunkReader
 from actfeed_storage.read.scan import in_order
@@ -29,7 +31,7 @@ class Finding:
     """Something wrong or, with `harmless`, a note on an array that was not checked."""
 
     array: str
-    """Empty for a fault in a stored subset."""
+    """Empty for a fault in a stored subset or a page of commits."""
     file: str
     rows: range | None
     fault: str
@@ -72,7 +74,21 @@ def verify(
         if store.manifest:
             layout = Layout.of(store.manifest, reader.info)
             yield from _check_for_zarr(store.files, layout, reader, bad_files)
+    if store.manifest:
+        yield from _check_history(store.files, store.manifest)
     yield from _check_subsets(store)
+
+
+def _check_history(files: Files, manifest: Manifest) -> list[Finding]:
+    findings = []
+    for page in manifest.pages:
+        try:
+            read_page(files, page)
+        except CorruptDataError as error:
+            findings.append(Finding("", files.name(page.key), None, str(error)))
+    # The packs are checked against the commits, so only when those can be read.
+    fault = "holds damaged moments; restore it from a copy, or delete it to have them computed"
+    return findings or [Finding(*place, None, fault) for place in damaged_packs(files, manifest)]
 
 
 def _check_subsets(store: Store) -> Iterator[Finding]:

@@ -1,23 +1,28 @@
 """Where moments are kept. A file's name and checksum both cover all that its moments depend on.
 
-The writer's lie at `ARRAY/moments-KEY`. Computed ones lie at `ARRAY/moments/KEY` in a store of
-ours that the user may write, and otherwise in the user's cache folder. Zarr never lists an
-array's folder, so it sees none of them.
+The writer's lie at `ARRAY/moments-KEY`, until their commit is paged and they join a pack at
+`ARRAY/gathered/N`. Computed ones lie at `ARRAY/moments/KEY` in a store of ours that the user may
+write, and otherwise in the user's cache folder. Zarr never lists an array's folder, so it sees
+none of them.
 """
 
 import contextlib
 import hashlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from actfeed_proto.errors import Error
 from actfeed_storage.files import Files
 from actfeed_storage.format.arrays import ArrayInfo
+from actfeed_storage.history import History
 from actfeed_storage.io.durable import replace_file
 from actfeed_storage.local_files import LocalFiles
-from actfeed_storage.manifest import Manifest
+from actfeed_storage.manifest import PAGE_COMMITS, Manifest
 from actfeed_storage.moments.accumulator import Accumulator
 from actfeed_storage.native import NativeStore
 from actfeed_storage.selection import Prefix, Selection
@@ -25,8 +30,8 @@ from actfeed_storage.store import Store
 from actfeed_storage.user_cache import user_cache_folder
 
 _VERSION = 1
-_GATHERED = "moments-"
 _COMPUTED = "moments"
+_SEAL_BYTES = hashlib.sha256().digest_size
 _KEPT = 1024  # Files in one cache folder. Clients choose subsets, so there must be a bound.
 
 
@@ -48,23 +53,23 @@ def moments_file(
 
     Those of earlier commits stay, so that a feed pinned to one is normalised as it was then.
     """
-    key = _whole_key(files, manifest, name)
-    return f"{name}/{_GATHERED}{key}", _sealed(key, accumulator.to_bytes())
+    key = whole_key(files, manifest, name, manifest.head.rows)
+    return gathered_place(name, key), _sealed(key, accumulator.to_bytes())
 
 
 def load_accumulator(files: Files, manifest: Manifest, name: str) -> Accumulator | None:
     """The moments of all the rows of `manifest`, to carry on from, if they are known."""
-    return recall(NativeStore(files, manifest), name, _whole_key(files, manifest, name))
+    rows = manifest.head.rows
+    return recall(NativeStore(files, manifest), name, whole_key(files, manifest, name, rows), rows)
 
 
-def recall(store: Store, name: str, key: str) -> Accumulator | None:
-    """A file that is damaged or cannot be read counts as absent."""
+def recall(store: Store, name: str, key: str, end: int) -> Accumulator | None:
+    """The moments under `key`, of rows before `end`. A damaged file counts as absent."""
     info = store.array(name)
-    size = len(_sealed(key, Accumulator(info).to_bytes()))
-    for files, place in _places(store, name, key):
+    for read in _reads(store, name, key, end):
         with contextlib.suppress(OSError, Error):
-            if found := _unsealed(info, key, files.read(place, size)):
-                return found
+            if (data := read(sealed_size(info))) and is_sealed(key, data):
+                return Accumulator.from_bytes(info, data[_SEAL_BYTES:])
     return None
 
 
@@ -78,16 +83,43 @@ def remember(store: Store, name: str, key: str, accumulator: Accumulator) -> Non
             return
 
 
-def _whole_key(files: Files, manifest: Manifest, name: str) -> str:
-    return moments_key(NativeStore(files, manifest), name, Prefix(manifest.head.rows))
+def whole_key(files: Files, manifest: Manifest, name: str, rows: int) -> str:
+    return moments_key(NativeStore(files, manifest), name, Prefix(rows))
 
 
-def _places(store: Store, name: str, key: str) -> Iterator[tuple[Files, str]]:
-    if store.has_commits:
-        yield store.files, f"{name}/{_GATHERED}{key}"
-        yield store.files, f"{name}/{_COMPUTED}/{key}"
+def gathered_place(name: str, key: str) -> str:
+    return f"{name}/moments-{key}"
+
+
+def pack_place(name: str, commit_number: int) -> str:
+    return f"{name}/gathered/{commit_number // PAGE_COMMITS}"
+
+
+def sealed_size(info: ArrayInfo) -> int:
+    return _SEAL_BYTES + len(Accumulator(info).to_bytes())
+
+
+def is_sealed(key: str, data: bytes) -> bool:
+    return data == _sealed(key, data[_SEAL_BYTES:])
+
+
+def _reads(store: Store, name: str, key: str, end: int) -> Iterator[Callable[[int], bytes | None]]:
+    """Where to look, in order. Each is given the size of the moments."""
+    if manifest := store.manifest:
+        yield partial(store.files.read, gathered_place(name, key))
+        # A writer publishes a pack before it removes the files in it, so this order misses nothing.
+        number, commit = History(store.files, manifest).find(end)
+        if commit.rows == end and key == moments_key(store, name, Prefix(end)):
+            yield partial(_read_packed, store.files, name, number)
+        yield partial(store.files.read, f"{name}/{_COMPUTED}/{key}")
     if folder := user_cache_folder(_COMPUTED):
-        yield LocalFiles(folder), key
+        yield partial(LocalFiles(folder).read, key)
+
+
+def _read_packed(files: Files, name: str, commit_number: int, size: int) -> bytes:
+    slot = np.empty(size, np.uint8)
+    pack = files.open_anew(pack_place(name, commit_number))
+    return slot[: pack.read_into(commit_number % PAGE_COMMITS * size, [slot])].tobytes()
 
 
 def _store_folder(store: Store, name: str) -> Path | None:
@@ -103,9 +135,3 @@ def _store_folder(store: Store, name: str) -> Path | None:
 
 def _sealed(key: str, payload: bytes) -> bytes:
     return hashlib.sha256(key.encode() + payload).digest() + payload
-
-
-def _unsealed(info: ArrayInfo, key: str, data: bytes | None) -> Accumulator | None:
-    if data is None or data != _sealed(key, payload := data[hashlib.sha256().digest_size :]):
-        return None
-    return Accumulator.from_bytes(info, payload)

@@ -32,7 +32,7 @@ def cached_moments(
 ) -> Moments | None:
     """What `compute_moments` would return, if that is known without reading the array."""
     sampling = _sampling(rows, selection, sample, seed)
-    found = recall(store, name, moments_key(store, name, selection, sampling))
+    found = recall(store, name, moments_key(store, name, selection, sampling), selection.end)
     return found.result(sampled=sampling is not None) if found else None
 
 

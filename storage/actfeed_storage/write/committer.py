@@ -4,20 +4,21 @@ import collections
 import contextlib
 import dataclasses
 import hashlib
-import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from actfeed_proto.errors import Error, InvalidArgumentError, StoreExistsError
 from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.layout import Layout
-from actfeed_storage.manifest import ATTRIBUTE, GROUP, ITEM_ENDS, METADATA, PRIVATE_GROUP, Manifest
+from actfeed_storage.manifest import ATTRIBUTE, GROUP, ITEM_ENDS, METADATA, Manifest
 from actfeed_storage.write.metadata import (
     discard_uncommitted,
     existing_manifest,
     write_metadata,
+    write_private_group,
     write_shapes,
 )
+from actfeed_storage.write.paging import pack_moments, write_pages
 from actfeed_storage.write.shards import Part
 from actfeed_storage.write.sink import Sink
 from actfeed_storage.write.sums import load_sums, new_sums, save_sums
@@ -87,13 +88,13 @@ class Committer:
     def create(self, info: ArrayInfo) -> None:
         """Make an empty array, for a later commit to name."""
         self._replace_old()
-        sink, group = self._sink, f"{PRIVATE_GROUP}/{METADATA}"
+        sink = self._sink
         if sink.names(info.name):
             raise StoreExistsError(
                 f"{sink.files.name(info.name)} is in the way of a new array; move it elsewhere"
             )
-        if info == ITEM_ENDS and sink.files.read(group) is None:
-            sink.put(group, json.dumps(GROUP, indent=1).encode())
+        if info == ITEM_ENDS:
+            write_private_group(sink)
         write_metadata(sink, f"{info.name}/{METADATA}", Layout.of(self.manifest, info).metadata(0))
 
     def add(self, parts: Iterable[Part]) -> None:
@@ -119,13 +120,18 @@ class Committer:
     def commit(self) -> None:
         """Publish `manifest`. Its own file goes last, since that is all that readers go by."""
         self._replace_old()
-        old, new = self.committed, self.manifest
+        sink, old, new = self._sink, self.committed, self.manifest
         if new.head != old.head or new.arrays != old.arrays:
-            write_shapes(self._sink, new)
+            write_shapes(sink, new)
+        if new.head.rows != old.head.rows:
+            save_sums(sink, new, self.sums)
         if new.head != old.head:
-            save_sums(self._sink, new, self.sums)
+            self.manifest = write_pages(sink, new)
+        spare = pack_moments(sink, new, self.manifest)
         if new != old:
-            self._publish(new)
+            self._publish(self.manifest)
+        for key in spare:
+            sink.remove(key)
 
     def close(self) -> None:
         try:

@@ -7,6 +7,7 @@ from actfeed_proto.errors import StoreExistsError
 from actfeed_storage.layout import Layout, array_salt
 from actfeed_storage.manifest import (
     ATTRIBUTE,
+    GROUP,
     ITEM_ENDS,
     METADATA,
     PRIVATE_GROUP,
@@ -33,6 +34,11 @@ def write_metadata(sink: Sink, key: str, document: dict[str, Any]) -> None:
     new = {**document, "attributes": {**old["attributes"], **document["attributes"]}}
     if new != old:
         sink.put(key, json.dumps(new, indent=1).encode())
+
+
+def write_private_group(sink: Sink) -> None:
+    if sink.files.read(key := f"{PRIVATE_GROUP}/{METADATA}") is None:
+        sink.put(key, json.dumps(GROUP, indent=1).encode())
 
 
 def write_shapes(sink: Sink, manifest: Manifest) -> None:

@@ -57,9 +57,8 @@ def load_sums(sink: Sink, manifest: Manifest) -> Sums:
 
 
 def save_sums(sink: Sink, manifest: Manifest, sums: Sums) -> None:
-    if manifest.head.rows:
-        for name, total in sums.items():
-            sink.put(*moments_file(sink.files, manifest, name, total))
+    for name, total in sums.items():
+        sink.put(*moments_file(sink.files, manifest, name, total))
 
 
 def _summed(info: ArrayInfo, rows: Array) -> Accumulator:

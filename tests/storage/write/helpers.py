@@ -1,14 +1,21 @@
 """Ways to look at a written store, and ranks that are threads of one process."""
 
+import json
+import os
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from actfeed import Writer
 from actfeed_proto.errors import NotFoundError
+from actfeed_storage.moments import cached_moments
 from actfeed_storage.opening import open_store
+from actfeed_storage.selection import Prefix
 from actfeed_storage.write.appender import Appender
 from actfeed_storage.write.bulk import Job, write_job
 from actfeed_storage.write.rows import WriteOptions
@@ -61,6 +68,41 @@ def by_appends(path, arrays, options, team, lengths=None):
         appender.close()
     finally:
         appender.leave()
+
+
+def with_listed_commits(path, count, *, items=True, shard_rows=256):
+    """A version 1 store that lists a commit for each row, of which only the last was made."""
+    with Writer(path, chunk_rows=8, shard_rows=shard_rows) as writer:
+        writer.append(batch(np.arange(count)), lengths=[1] * count if items else None)
+    document = json.loads((path / "zarr.json").read_text())
+    earlier = [[rows, rows * items, f"{rows:032x}"] for rows in range(1, count)]
+    document["attributes"]["actfeed"]["commits"][:0] = earlier
+    (path / "zarr.json").write_text(json.dumps(document))
+    return path
+
+
+def commit_often(path, commits):
+    """Commits of an item of 0 to 2 rows. Returns what the store said of each length at the time."""
+    store = open_store(path)
+    facts = {store.rows: facts_at(store, store.rows)}
+    # Syncing would take most of the time, and no test cuts the power.
+    with mock.patch("os.fsync"), Writer(path, "a") as writer:
+        for count in np.arange(1, commits + 1) % 3:
+            writer.append(batch(writer.num_rows + np.arange(count)), lengths=[count])
+            writer.commit()
+            facts.setdefault(writer.num_rows, facts_at(open_store(path), writer.num_rows))
+    return facts
+
+
+def facts_at(store, rows):
+    """What a feed that is pinned to `rows` rows depends on."""
+    moments = cached_moments(store, "x", rows, Prefix(rows))
+    return store.identity(rows), store.items_at(rows), moments.variance.tobytes()
+
+
+def linked_copy(source, target):
+    """Quick, and as good as a copy, since a writer changes no file in place."""
+    return shutil.copytree(source, target, copy_function=os.link)
 
 
 def snapshot(path, pattern="*"):

@@ -18,7 +18,17 @@ from actfeed_storage.selection import Prefix
 from actfeed_storage.write.bulk import write_job
 from actfeed_storage.write.rows import WriteOptions
 from tests.storage.write import victim
-from tests.storage.write.helpers import SMALL, batch, committed_rows, litter, read, shards
+from tests.storage.write.helpers import (
+    SMALL,
+    batch,
+    commit_often,
+    committed_rows,
+    facts_at,
+    linked_copy,
+    litter,
+    read,
+    shards,
+)
 from tests.support import rows_for
 
 
@@ -82,6 +92,22 @@ def test_a_job_killed_again_and_again_ends_as_an_unbroken_one(tmp_path, run_vict
     assert shards(path) == shards(unbroken)
     assert open_store(path).identity(300) == open_store(unbroken).identity(300)
     assert open_store(path).item_ends(7).tolist() == list(range(0, 301, 50))
+
+
+def test_a_kill_while_commits_move_to_pages_loses_none_of_them(tmp_path, run_victim, last_listed):
+    source, facts = last_listed
+    versions = set()
+    # The first calls publish shards, pages and packs. The later ones remove the packed files.
+    for fatal in [*range(0, 44, 3), 70]:
+        path = linked_copy(source, tmp_path / str(fatal))
+        assert run_victim("commit", path, 0, fatal)["exit"] == -signal.SIGKILL
+        versions.add(bool(open_store(path).manifest.pages))
+        for _ in range(2):
+            store = open_store(path)
+            assert all(facts_at(store, rows) == facts[rows] for rows in facts)
+            commit_often(path, 1)
+        assert litter(path) == []
+    assert versions == {False, True}
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ def job():
     return Job(JOB_ROWS, {}, pieces, np.arange(0, JOB_ROWS + 1, 50))
 
 
-def die_at(fatal):
+def die_at(fatal, names):
     calls = itertools.count()
 
     def arm(name):
@@ -41,7 +41,7 @@ def die_at(fatal):
 
         setattr(os, name, call)
 
-    for name in ("writev", "fsync", "replace", "unlink", "mkdir", "rmdir"):
+    for name in names:
         arm(name)
 
 
@@ -68,7 +68,12 @@ if __name__ == "__main__":
     for line in sys.stdin:
         kind, path, run, fatal = json.loads(line)
         if os.fork() == 0:
-            die_at(fatal)
+            if kind == "commit":
+                die_at(fatal, ("replace", "unlink"))
+                with Writer(path, "a") as writer:
+                    writer.append(batch(np.array([writer.num_rows])), lengths=[1])
+                os._exit(0)
+            die_at(fatal, ("writev", "fsync", "replace", "unlink", "mkdir", "rmdir"))
             if kind == "job":
                 write_job(path, job(), WriteOptions(**SMALL))
                 os._exit(0)
