@@ -33,7 +33,7 @@ ALONE: Team = _Alone()
 class _Failure(NamedTuple):
     """Travels in place of an exception, which may not survive pickling."""
 
-    kind: type[errors.Error]
+    kind: str
     message: str
 
 
@@ -43,10 +43,11 @@ def together(team: Team, work: Callable[[], T]) -> list[T]:
     try:
         outcome = work()
     except BaseException as error:
-        if isinstance(error, errors.Error) and type(error).__module__ == errors.__name__:
-            failure = _Failure(type(error), str(error))
+        kind = type(error).__name__
+        if getattr(errors, kind, None) is type(error):
+            failure = _Failure(kind, str(error))
         else:
-            failure = _Failure(errors.StorageError, f"{type(error).__name__}: {error}")
+            failure = _Failure(errors.StorageError.__name__, f"{kind}: {error}")
         try:
             team.share(failure)
         except Exception as second:
@@ -55,6 +56,6 @@ def together(team: Team, work: Callable[[], T]) -> list[T]:
     results = []
     for rank, theirs in enumerate(team.share(outcome)):
         if isinstance(theirs, _Failure):
-            raise theirs.kind(f"rank {rank} failed: {theirs.message}")
+            raise getattr(errors, theirs.kind)(f"rank {rank} failed: {theirs.message}")
         results.append(theirs)
     return results
