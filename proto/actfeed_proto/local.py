@@ -16,6 +16,14 @@ def socket_address(name: str) -> str:
 
 
 def peer_is_same_user(connection: socket.socket) -> bool:
+    return _peer(connection)[1] == os.geteuid()
+
+
+def peer_pid(connection: socket.socket) -> int:
+    return _peer(connection)[0]
+
+
+def _peer(connection: socket.socket) -> tuple[int, ...]:
+    """Its process, user and group."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    _, user, _ = _CREDENTIALS.unpack(credentials)
-    return bool(user == os.geteuid())
+    return _CREDENTIALS.unpack(credentials)

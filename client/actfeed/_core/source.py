@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
 from actfeed._remote.receiver import Batch, Caller
+from actfeed._remote.rendezvous import Run
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
 from actfeed_storage.order.rows import Position, Share
@@ -15,11 +16,11 @@ from actfeed_storage.order.shuffle import whole_number
 
 
 class Ranks(NamedTuple):
-    """This process's place among those that share each batch, and how many share its host."""
+    """This process's place among those that share each batch, and the run that it is part of."""
 
     rank: int = 0
     world_size: int = 1
-    on_host: int = 1
+    run: Run | None = None
 
     @property
     def share(self) -> Share:

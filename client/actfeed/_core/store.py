@@ -249,7 +249,7 @@ def open_source(
             credentials = Credentials()
 
     budget = None if memory is None else parse_size(memory)
-    daemon = None if addresses else PrivateDaemon(budget, ranks.on_host)
+    daemon = None if addresses else PrivateDaemon(budget, ranks.run)
     with closed_on_error() as stack:
         if daemon:
             stack.callback(daemon.release)

@@ -1,160 +1,183 @@
-"""The child process that serves this process's feeds when they name no server."""
+"""The daemon of feeds that name no server: one for a process, or for a run's ranks on one host."""
 
 import atexit
-import contextlib
-import itertools
 import os
-import select
-import shutil
-import subprocess
-import sys
-import tempfile
+import secrets
 import threading
 import time
 
+from actfeed._remote import rendezvous
+from actfeed._remote.rendezvous import Run
+from actfeed._remote.tether import TICK_SECONDS, Tether
 from actfeed_proto.errors import UnavailableError
 from actfeed_storage.sizes import default_budget
 
-_MAX_SOCKET_FOLDER = 70  # A socket's whole path must fit in about 100 bytes.
 _START_SECONDS = 120.0
 _ANSWER_SECONDS = 10.0  # A daemon that is silent for this long is frozen, and is replaced.
 _PARTING_SECONDS = 2.0
 _TRUSTED_SECONDS = 1.0
-_TICK_SECONDS = 0.2
+_STARTS = 2
+_JOINS = 4
 
 
 class PrivateDaemon:
     """One feed's claim on the daemon.
 
-    Its budget is the largest that an open feed names, divided among this host's ranks. With no
-    feed open it is zero, which frees the cache and keeps the process for the next feed.
+    Its budget is the largest that an open feed of any of its processes names. With no feed open it
+    is zero, which frees the cache and keeps the daemon for the next feed.
     """
 
-    def __init__(self, memory: int | None, ranks: int) -> None:
-        self.ranks = ranks
-        with _shared.lock:
+    def __init__(self, memory: int | None, run: Run | None) -> None:
+        with _process.lock:
+            _process.enter(run)
             # A feed that names no budget keeps the one that it finds, whatever opens later.
-            self.memory: int = memory or _shared.host_budget() or default_budget()
-            _shared.claims.append(self)
+            self.memory: int = memory or _process.found_budget() or default_budget()
+            _process.claims.append(self)
             try:
-                _shared.update()
+                _process.update()
             except BaseException:
-                _shared.claims.remove(self)
+                _process.claims.remove(self)
                 raise
 
     def addresses(self) -> list[str]:
         """Restarts the daemon if it has died or is frozen."""
-        with _shared.lock:
-            return [_shared.update()]
+        with _process.lock:
+            return [f"unix:{_process.update().folder}/socket"]
 
     def release(self) -> None:
-        with _shared.lock:
-            if self in _shared.claims:
-                _shared.claims.remove(self)
-                # One that is slow still gets the message, and other feeds replace it if need be.
-                if _shared.is_running() and not (_shared.tell(_PARTING_SECONDS) or _shared.claims):
-                    _shared.stop()
+        with _process.lock:
+            if self in _process.claims:
+                _process.claims.remove(self)
+                _process.released()
 
 
-class _Shared:
+class _Process:
+    """This process's claims, and the daemon that it has made them on."""
+
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.claims: list[PrivateDaemon] = []
-        self.process: subprocess.Popen[bytes] | None = None
-        self._folder = ""
-        self._budget = -1
-        self._answered_at: float | None = None
-        self._serials = itertools.count()
+        self.tether: Tether | None = None
+        self._run: Run | None = None
+        self._settings = ""  # Those of the daemon at the tether's end.
 
-    def is_running(self) -> bool:
-        return self.process is not None and self.process.poll() is None
+    def enter(self, run: Run | None) -> None:
+        """Make sure that the next claim goes to the daemon of `run`.
 
-    def host_budget(self) -> int:
-        return max((claim.memory for claim in self.claims), default=0)
+        A process that has been a rank stays one, since some of its feeds may not say so.
+        """
+        if not self.claims and self._settings != rendezvous.settings():
+            self.leave()
+        if run and (not self._run or run.name != self._run.name):
+            if self.tether and rendezvous.SUPPORTED:
+                name = rendezvous.address(run, self._settings)
+                if not self._run and (bound := rendezvous.take(name)):
+                    self.tether.open_to_others(bound)  # The feeds that are open keep their cache.
+                else:
+                    self.leave()
+            self._run = run
 
-    def _share(self) -> int:
-        return self.host_budget() // max((claim.ranks for claim in self.claims), default=1)
+    def found_budget(self) -> int:
+        answer = self.update(fresh=True).answer
+        assert answer is not None
+        return max(answer.budget, self._largest_claim())
 
-    def update(self) -> str:
-        """Have the daemon running with the budget that the claims ask for."""
-        for _ in range(2):  # It may have been killed a moment ago.
-            if not self.is_running():
-                self._start()
-            if self._answered_at is None:
-                ready = self.tell(_START_SECONDS)
+    def update(self, *, fresh: bool = False) -> Tether:
+        """Have a daemon that knows the budget that the claims ask for."""
+        budget = self._budget()
+        if tether := self.tether:
+            if not tether.answer:  # Ctrl-C came while it started.
+                seconds = _START_SECONDS
             else:
-                recent = time.monotonic() - self._answered_at < _TRUSTED_SECONDS
-                ready = (recent and self._budget == self._share()) or self.tell(_ANSWER_SECONDS)
-            if ready:
-                return f"unix:{self._folder}/socket"
-            self.stop()
+                seconds = _ANSWER_SECONDS
+                recent = time.monotonic() - tether.answer.at < _TRUSTED_SECONDS
+                if recent and not fresh and tether.asked == budget and not tether.is_cut():
+                    return tether
+            if tether.ask(budget, seconds):
+                return tether
+            self._kill()
+        self._settings = rendezvous.settings()
+        starts = joins = 0
+        while starts < _STARTS:
+            tether, started = self._attach(join=joins < _JOINS)
+            self.tether = tether
+            if tether.ask(budget, _START_SECONDS if started else _ANSWER_SECONDS):
+                return tether
+            self._kill()
+            starts, joins = starts + started, joins + (not started)
         raise UnavailableError(
             "the private daemon did not start; its error is on standard error above"
         )
 
-    def stop(self) -> None:
-        if self.process:
-            self.process.kill()
-            # A read from a hung disk can keep even a killed process alive.
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(_PARTING_SECONDS)
-            self.close_pipes()
-            shutil.rmtree(self._folder, ignore_errors=True)
-            self.process = None
+    def released(self) -> None:
+        # One that is slow still gets the message, and its other feeds replace it if need be.
+        heard = not self.tether or self.tether.ask(self._budget(), _PARTING_SECONDS)
+        if not (heard or self.claims or self._is_shared()):
+            self._kill()
 
-    def close_pipes(self) -> None:
-        for pipe in (self.process.stdin, self.process.stdout) if self.process else ():
-            if pipe:
-                pipe.close()
+    def leave(self) -> None:
+        """The daemon carries on only if it answers that it has other processes."""
+        tether = self.tether
+        heard = tether and self._is_shared() and tether.ask(0, _ANSWER_SECONDS)
+        if heard and tether and tether.answer and tether.answer.processes > 1:
+            tether.close()
+            self.tether = None
+        else:
+            self._kill()
 
-    def _start(self) -> None:
-        self.stop()
-        short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_FOLDER
-        self._folder = tempfile.mkdtemp(prefix="actfeed-", dir=None if short else "/tmp")
-        self._budget, self._answered_at = -1, None
-        path = os.pathsep.join(filter(None, sys.path))
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "actfeed_server.app.private", self._folder],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,  # Out of reach of Ctrl-C and of a notebook's interrupt.
-        )
+    def _attach(self, *, join: bool) -> tuple[Tether, bool]:
+        """The run's daemon, and whether this process had to start it."""
+        if not (self._run and rendezvous.SUPPORTED):
+            return Tether.start(None), True
+        name = rendezvous.address(self._run, self._settings)
+        for _ in range(round(_START_SECONDS / TICK_SECONDS) if join else 0):
+            if bound := rendezvous.take(name):
+                with bound:
+                    return Tether.start(bound), True
+            try:
+                if tether := Tether.join(name):
+                    return tether, False
+            except PermissionError:
+                break
+            time.sleep(TICK_SECONDS)  # Another rank is starting it, and nothing says when it is up.
+        # The name is held by something that does not serve. A daemon under a name that nobody else
+        # knows still takes only its share of the run's budget.
+        own = rendezvous.address(self._run, secrets.token_hex(16))
+        return Tether.start(rendezvous.take(own)), True
 
-    def tell(self, seconds: float) -> bool:
-        """Send the budget. False if the daemon has died, or does not confirm it in time."""
-        assert self.process is not None
-        requests, answers = self.process.stdin, self.process.stdout
-        assert requests is not None
-        assert answers is not None
-        self._budget, budget = -1, self._share()
-        # Numbered, since an earlier call may have left its own answer unread, ahead of this one.
-        line = b"%d %d\n" % (budget, next(self._serials))
+    def _is_shared(self) -> bool:
+        return self._run is not None and rendezvous.SUPPORTED
+
+    def _largest_claim(self) -> int:
+        return max((claim.memory for claim in self.claims), default=0)
+
+    def _budget(self) -> int:
+        # Where ranks cannot find each other, each has a daemon, and all of them may be here.
+        parts = self._run.size if self._run and not rendezvous.SUPPORTED else 1
+        return self._largest_claim() // parts
+
+    def _kill(self) -> None:
+        if self.tether:
+            self.tether.kill()
+            self.tether = None
+
+
+def _leave_at_exit() -> None:
+    # A feed's thread may hold the lock while it waits for a daemon, and exit must not wait for it.
+    if _process.lock.acquire(timeout=_PARTING_SECONDS):
         try:
-            requests.write(line)
-        except BrokenPipeError:
-            return False
-        poll = select.poll()
-        poll.register(answers, select.POLLIN)
-        # Ticks, not the clock, so that a pause of the whole job is not blamed on the daemon.
-        for _ in range(round(seconds / _TICK_SECONDS)):
-            while poll.poll(_TICK_SECONDS * 1000):
-                if not (answer := answers.readline()):
-                    return False
-                if answer == line:
-                    self._budget, self._answered_at = budget, time.monotonic()
-                    return True
-        return False
+            _process.leave()
+        finally:
+            _process.lock.release()
+    elif _process.tether:
+        _process.tether.kill()
 
 
 def _forget_in_child() -> None:
-    """The daemon ends when its input closes, so a forked worker must not hold that open."""
-    global _shared
-    _shared.close_pipes()
-    _shared = _Shared()
+    global _process
+    _process = _Process()
 
 
-_shared = _Shared()
-atexit.register(lambda: _shared.stop())
+_process = _Process()
+atexit.register(_leave_at_exit)
 os.register_at_fork(after_in_child=_forget_in_child)

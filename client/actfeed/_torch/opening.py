@@ -14,7 +14,8 @@ from actfeed._core.store import StoreSource, open_source
 from actfeed._torch.delivery import Delivery, Finish
 from actfeed._torch.device import checked_device
 from actfeed._torch.factors import numpy_factors
-from actfeed._torch.ranks import ranks_on_this_host, resolve_ranks
+from actfeed._torch.ranks import resolve_ranks
+from actfeed._torch.run import this_run
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.dtypes import float_name
 from actfeed_storage.order.rows import Share
@@ -34,7 +35,7 @@ class TensorOpener:
         self.shared = dict(options)
         given = (self.shared.pop(name, None) for name in ("rank", "world_size", "group"))
         rank, world_size = resolve_ranks(*given)
-        self.ranks = Ranks(rank, world_size, ranks_on_this_host(world_size))
+        self.ranks = Ranks(rank, world_size, this_run(world_size))
         self.device = checked_device(self.shared.pop("device", None))
         self.drop_last = bool(self.shared.pop("drop_last", False))
         self.deferred_maps: list[Mapping[str, Any]] = []

@@ -1,8 +1,6 @@
 """Which slice of each batch belongs to this process."""
 
-import multiprocessing
 import os
-import re
 from typing import Any
 
 import torch.distributed as dist
@@ -46,9 +44,9 @@ def resolve_ranks(rank: int | None, world_size: int | None, group: Any) -> tuple
                 "(world_size=1 for a feed that only one rank reads)"
             )
         variable = _first_set(_TASKS)
-        if rank is None and _number(variable) > 1:
+        if rank is None and (tasks := number_in(variable)) > 1:
             warn(
-                f"{variable} is {_number(variable)}, but there is no process group, so every task "
+                f"{variable} is {tasks}, but there is no process group, so every task "
                 "gets the same rows; call init_process_group first, or give rank and world_size "
                 "(world_size=1 if each task is a run of its own)"
             )
@@ -65,42 +63,15 @@ def resolve_ranks(rank: int | None, world_size: int | None, group: Any) -> tuple
     return int(rank), world_size
 
 
-def ranks_on_this_host(world_size: int) -> int:
-    """How many processes share this host's memory budget. It errs on the high side.
-
-    No other rank is asked, because a feed may be opened on one rank only.
-    """
-    if local := _number("LOCAL_WORLD_SIZE"):
-        return local
-    launched = _number("OMPI_COMM_WORLD_LOCAL_SIZE") or _number("MPI_LOCALNRANKS") or _srun_tasks()
-    spawned = multiprocessing.parent_process() is not None
-    if launched and not spawned:
-        return launched
-    # `mp.spawn` does not say where the ranks run, so all of them may be here.
-    joined = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-    return max(launched, joined, _number("WORLD_SIZE"), world_size if spawned else 1)
-
-
 def local_rank() -> int:
     """This process's place on its host, if a launcher says."""
-    return _number(_first_set(_LOCAL_RANKS))
+    return number_in(_first_set(_LOCAL_RANKS))
 
 
 def _first_set(variables: tuple[str, ...]) -> str:
     return next(filter(os.environ.get, variables), variables[0])
 
 
-def _number(variable: str) -> int:
+def number_in(variable: str) -> int:
     value = os.environ.get(variable, "").strip()
     return int(value) if value.isdecimal() else 0
-
-
-def _srun_tasks() -> int:
-    """`srun` lists the tasks of each node in turn: "4(x2),3" is two nodes of 4 and one of 3."""
-    node = _number("SLURM_NODEID")
-    listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
-    for tasks, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed):
-        node -= int(repeats or 1)
-        if node < 0:
-            return int(tasks)
-    return 0

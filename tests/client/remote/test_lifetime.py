@@ -156,11 +156,11 @@ def test_the_private_daemon_is_shared_survives_interrupts_and_ends_with_its_pare
 def test_a_frozen_private_daemon_is_not_waited_for(store, open_feed, monkeypatch, then):
     monkeypatch.setattr(private, "_ANSWER_SECONDS", 0.4)
     monkeypatch.setattr(private, "_PARTING_SECONDS", 0.4)
-    monkeypatch.setattr(private, "_shared", private._Shared())
+    monkeypatch.setattr(private, "_process", private._Process())
     try:
         feed = open_feed(store, server=None, timeout=3, memory="8MiB")
         first = ids_of(feed.iter_steps(1))
-        frozen = psutil.Process(private._shared.process.pid)
+        frozen = private._process.tether.daemon
         frozen.suspend()
         if then == "open":
             with open_feed(store, server=None, memory="16MiB") as other:
@@ -168,11 +168,11 @@ def test_a_frozen_private_daemon_is_not_waited_for(store, open_feed, monkeypatch
         elif then == "read":
             assert len(ids_of(feed.iter_steps(30))) == 30
         elif then == "exit":
-            private._shared.stop()
+            private._process.leave()
         feed.close()
         eventually(lambda: not frozen.is_running() or frozen.status() == psutil.STATUS_ZOMBIE)
     finally:
-        private._shared.stop()
+        private._process.leave()
 
 
 def test_the_private_budget_is_the_largest_that_an_open_feed_names(store, open_feed):

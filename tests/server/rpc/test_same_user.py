@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from actfeed._remote import private, rendezvous
 from actfeed._remote.private import PrivateDaemon
 from actfeed_proto import local
 from actfeed_proto.errors import InvalidArgumentError
@@ -35,6 +36,22 @@ CONNECT_AS_NOBODY = """
 import errno, os, socket, sys
 os.setuid(65534)
 print(errno.errorcode.get(socket.socket(socket.AF_UNIX).connect_ex(sys.argv[1])))
+"""
+JOIN_AS_NOBODY = """
+import os, socket, sys
+os.setuid(65534)
+connection = socket.socket(socket.AF_UNIX)
+connection.connect("\\0" + sys.argv[1])
+print(connection.recv(1))
+"""
+LISTEN_AS_NOBODY = """
+import os, socket, sys
+os.setuid(65534)
+listener = socket.socket(socket.AF_UNIX)
+listener.bind("\\0" + sys.argv[1])
+listener.listen()
+print(flush=True)
+print(listener.accept()[0].recv(100), flush=True)
 """
 
 
@@ -80,7 +97,7 @@ def test_another_user_gets_messages_and_never_the_ring(store, open_feed):
 
 @needs_root
 def test_another_user_cannot_connect_to_the_private_daemon():
-    claim = PrivateDaemon(None, 1)
+    claim = PrivateDaemon(None, None)
     try:
         path = Path(claim.addresses()[0].removeprefix("unix:"))
         assert stat.S_IMODE(path.parent.stat().st_mode) == 0o700
@@ -88,3 +105,24 @@ def test_another_user_cannot_connect_to_the_private_daemon():
         assert subprocess.check_output(command, text=True).strip() == "EACCES"
     finally:
         claim.release()
+
+
+@needs_root
+def test_another_user_can_neither_join_a_runs_daemon_nor_stand_in_for_it(monkeypatch):
+    monkeypatch.setattr(private, "_process", private._Process())
+    ours, taken = (rendezvous.Run(f"{name} {os.getpid()}", 2) for name in ("ours", "taken"))
+
+    def command(script, run):
+        name = rendezvous.address(run, rendezvous.settings())
+        return [sys.executable, "-S", "-c", script, name[1:]]
+
+    try:
+        PrivateDaemon(None, ours).release()
+        assert subprocess.check_output(command(JOIN_AS_NOBODY, ours), timeout=20) == b"b''\n"
+        with subprocess.Popen(command(LISTEN_AS_NOBODY, taken), stdout=subprocess.PIPE) as other:
+            other.stdout.readline()
+            PrivateDaemon(None, taken).release()
+            assert other.stdout.readline() == b"b''\n"
+        assert private._process.tether.daemon.ppid() == os.getpid()
+    finally:
+        private._process.leave()
