@@ -3,7 +3,17 @@
 import subprocess
 import sys
 
-NAMES = ("resident", "cold", "mixing", "write", "commits", "filter", "harvest", "sparse_conv")
+NAMES = (
+    "resident",
+    "cold",
+    "mixing",
+    "write",
+    "commits",
+    "filter",
+    "opening",
+    "harvest",
+    "sparse_conv",
+)
 
 for name in sys.argv[1:] or NAMES:
     print(f"\n{name}", flush=True)

@@ -11,7 +11,7 @@ import os
 import random
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import google_crc32c
@@ -107,6 +107,9 @@ class CachedFiles(Files):
 
     def folders(self, key: str) -> list[str]:
         return self._remote.folders(key)
+
+    def stamps(self, key: str) -> Iterator[tuple[str, str | None]]:
+        return self._remote.stamps(key)
 
     def open_anew(self, key: str) -> File:
         return _CachedFile(self._remote.open_anew(key), self.name(key), self._pages)

@@ -120,6 +120,13 @@ class Files(ABC):
         """The names of the folders in a folder, where "" is the root."""
 
     @abstractmethod
+    def stamps(self, key: str) -> Iterator[tuple[str, str | None]]:
+        """The key and the stamp of every file below a folder, with no request for each.
+
+        None stands for files that might change and keep their stamps, or that cannot be listed.
+        """
+
+    @abstractmethod
     def open_anew(self, key: str) -> File:
         """The file as it is now, through no cache."""
 
@@ -177,11 +184,11 @@ def skip_bytes(buffers: list[Bytes], count: int) -> list[Bytes]:
 
 def copy_into(buffers: list[Bytes], data: Bytes) -> list[Bytes]:
     """Copy as much of `data` as fits to the front of flat `buffers`. Returns what is left."""
-    at = 0
-    for buffer in buffers:
-        count = min(len(buffer), len(data) - at)
-        buffer[:count] = data[at : at + count]
-        at += count
-        if at == len(data):
-            break
-    return skip_bytes(buffers, at)
+    # NumPy would release the GIL for each buffer, and taking it back costs more than a small copy.
+    source, at = data.data, 0
+    for index, buffer in enumerate(buffers):
+        if (stop := at + len(buffer)) > len(source):
+            buffer.data[: len(source) - at] = source[at:]
+            return [buffer[len(source) - at :], *buffers[index + 1 :]]
+        buffer.data[:], at = source[at:stop], stop
+    return []

@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import resource
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from stat import S_ISDIR
@@ -18,7 +19,11 @@ from actfeed_storage.retries import read_error, retrying
 
 T = TypeVar("T")
 
+SETTLED_SECONDS = 2.0
+"""Some file systems' clocks tick this slowly, so a newer file can change and keep its times."""
+
 _PROBE_EVERY = 64
+_MOST_LEVELS = 64
 # Longer would not help: the kernel has already waited for a network file system before it reports
 # a fault, and a bad sector never mends.
 _MOST_RETRY_SECONDS = 10.0
@@ -39,6 +44,21 @@ class LocalFiles(Files):
 
     def folders(self, key: str) -> list[str]:
         return retrying(lambda: self._list(key), self._retry_seconds)
+
+    def stamps(self, key: str) -> Iterator[tuple[str, str | None]]:
+        try:
+            with os.scandir(self.name(key)) as entries:
+                for entry in entries:
+                    inner = f"{key}/{entry.name}" if key else entry.name
+                    # Links to folders are not followed, since they can form loops.
+                    if entry.is_dir(follow_symlinks=False) and inner.count("/") < _MOST_LEVELS:
+                        yield from self.stamps(inner)
+                        continue
+                    found = entry.stat()
+                    settled = time.time() - found.st_ctime > SETTLED_SECONDS
+                    yield inner, repr(_stat(found)) if settled and entry.is_file() else None
+        except OSError:
+            yield key, None
 
     def open_anew(self, key: str) -> File:
         opener = functools.partial(self._open, key)
@@ -93,6 +113,10 @@ def file_mode(path: Path) -> int:
         return 0
 
 
+def _stat(found: os.stat_result) -> Stat:
+    return Stat(found.st_size, f"{found.st_ino}-{found.st_mtime_ns}-{found.st_ctime_ns}")
+
+
 class _DirectPolicy:
     """Chooses O_DIRECT, at a fifth of the CPU time, unless the page cache holds the store."""
 
@@ -134,8 +158,7 @@ class _Opened:
         self._direct: list[Descriptor] = []
 
     def stat(self) -> Stat:
-        found = os.fstat(self._buffered.number)
-        return Stat(found.st_size, f"{found.st_ino}-{found.st_mtime_ns}-{found.st_ctime_ns}")
+        return _stat(os.fstat(self._buffered.number))
 
     def direct_descriptor(self, offset: int) -> Descriptor | None:
         """One that bypasses the page cache, if a read at `offset` should and can."""

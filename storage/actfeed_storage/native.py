@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from actfeed_storage.advice import Chunking
 from actfeed_storage.dtypes import Array, Bytes, Ids
@@ -55,6 +55,17 @@ class NativeStore(Store):
             ends = scan.take(range(items))
         options.confirm()
         return ends
+
+    def file_stamps(self, name: str, rows: int) -> Iterator[tuple[str, str | None]]:
+        # Later shards are passed over, so that a writer who is still appending changes nothing.
+        view = self._view(name)
+        layout = Layout.of(self._written, self._written.arrays[view.array])
+        unseen = set(map(layout.key, range(-(-rows // (layout.shard_rows * view.fan)))))
+        for key, stamp in self.files.stamps(f"{view.array}/c"):
+            if key in unseen:
+                unseen.remove(key)
+                yield key, stamp
+        yield from ((key, None) for key in unseen)
 
     def open_reader(self, info: ArrayInfo) -> ChunkReader:
         """For a whole array, as it is stored. That may be `ITEM_ENDS`."""

@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from actfeed_proto.errors import InvalidArgumentError, StorageUnavailableError
+from actfeed_proto.errors import Error, InvalidArgumentError, StorageUnavailableError
 from actfeed_storage.buckets import SCHEMES, PastTheEnd, shared_bucket
 from actfeed_storage.dtypes import Bytes
 from actfeed_storage.files import File, FileReplacedError, Files, Stat, copy_into
@@ -50,11 +50,28 @@ class ObjectFiles(Files):
         found = self._request(key, lambda client: client.list_with_delimiter(prefix))
         return sorted(path.rpartition("/")[2] for path in found["common_prefixes"])
 
+    def stamps(self, key: str) -> Iterator[tuple[str, str | None]]:
+        from obstore.exceptions import BaseError
+
+        prefix = (self._prefix + key).rstrip("/") or None
+        try:
+            for page in self._request(key, lambda client: client.list(prefix, chunk_size=1000)):
+                for meta in page:
+                    stamp = repr(_stat(meta)) if meta["e_tag"] else None
+                    yield meta["path"].removeprefix(self._prefix), stamp
+        except (BaseError, Error, OSError, ValueError):
+            yield key, None
+
     def open_anew(self, key: str) -> File:
         return _Object(functools.partial(self._request, key), self._prefix + key, self.name(key))
 
     def _request(self, key: str, ask: Callable[[Any], Any]) -> Any:
         return self._bucket.request(ask, self.name(key), self._retry_seconds)
+
+
+def _stat(meta: Any) -> Stat:
+    # The time counts too: a repaired object may have the tag that its damaged self had.
+    return Stat(meta["size"], f"{meta['e_tag']} {meta['last_modified']}".replace('"', ""))
 
 
 class _Object(File):
@@ -90,9 +107,7 @@ class _Object(File):
         return self._saw(self._request(lambda client: client.head(self._path)))
 
     def _saw(self, meta: Any) -> Stat:
-        # The time counts too: a repaired object may have the tag that its damaged self had.
-        stamp = f"{meta['e_tag']} {meta['last_modified']}".replace('"', "")
-        stat = self._stat = Stat(meta["size"], stamp)
+        stat = self._stat = _stat(meta)
         return stat
 
     def _read(self, expected: Stat | None, offset: int, buffers: Sequence[Bytes]) -> int:
@@ -122,7 +137,8 @@ class _Object(File):
         start, stop = response.range
         rest, missing = list(buffers), stop - start
         with contextlib.suppress(BaseError, OSError):
-            for piece in response.stream(_PIECE_BYTES):
+            small = missing <= _PIECE_BYTES
+            for piece in [response.bytes()] if small else response.stream(_PIECE_BYTES):
                 data = np.frombuffer(piece, np.uint8)
                 rest = copy_into(rest, data)
                 missing -= len(data)

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Protocol, Self
 
@@ -87,6 +87,16 @@ class Store(ABC):
 
     @abstractmethod
     def _chunking(self, view: View) -> Chunking: ...
+
+    @abstractmethod
+    def file_stamps(self, name: str, rows: int) -> Iterator[tuple[str, str | None]]:
+        """`Files.stamps` for at least the files that hold that array's first `rows` rows."""
+
+    def with_files_unopened(self) -> Self:
+        """The same store, but it reads no file that was replaced before this call."""
+        store = copy.copy(self)
+        store.files = copy.copy(self.files)  # Files are kept open for each such object.
+        return store
 
     @property
     def has_commits(self) -> bool:

@@ -30,6 +30,7 @@ from actfeed_storage.io.durable import PARTIAL, local_root, make_folder, replace
 from actfeed_storage.layout import Layout
 from actfeed_storage.manifest import GROUP, METADATA, PRIVATE_GROUP
 from actfeed_storage.opening import open_store
+from actfeed_storage.read.scan import SERIAL, ScanOptions, scan_file
 from actfeed_storage.selection import Selection, decode
 from actfeed_storage.store import Store
 
@@ -73,15 +74,16 @@ def subset_info(store: Store, name: str) -> SubsetInfo:
     return info
 
 
-def load_subset(store: Store, name: str) -> Selection:
+def load_subset(store: Store, name: str, options: ScanOptions = SERIAL) -> Selection:
     info = subset_info(store, name)
-    while (selection := _read_selection(store, info)) is None:
+    while (selection := _read_selection(store, info, options)) is None:
         tried, info = info, subset_info(store, name)
         if info == tried:  # Otherwise it was replaced between the two reads.
             raise CorruptDataError(
                 f"{store.files.name(f'{_FILES}/{info.digest}')}, which holds subset {name!r}, is "
                 "damaged or missing; make it again with `actfeed subset --overwrite`"
             )
+    options.confirm()
     return selection
 
 
@@ -192,10 +194,10 @@ def _read_index(store: Store) -> dict[str, SubsetInfo]:
     return {info.name: info for info in infos}
 
 
-def _read_selection(store: Store, info: SubsetInfo) -> Selection | None:
+def _read_selection(store: Store, info: SubsetInfo, options: ScanOptions) -> Selection | None:
     try:
         # The daemon reserves memory by `nbytes`, so a longer file is not read.
-        payload = store.files.open_anew(f"{_FILES}/{info.digest}").read_all(max(8, info.nbytes))
+        payload = scan_file(store.files, f"{_FILES}/{info.digest}", max(8, info.nbytes), options)
         if payload is None:
             return None
         selection = decode(info.form, payload)

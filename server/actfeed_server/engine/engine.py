@@ -6,10 +6,10 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from actfeed_proto.errors import Error, SubsetMissingError
+from actfeed_proto.errors import Error, LimitError, SubsetMissingError
 from actfeed_server.engine.catalog import Catalog, Snapshot
 from actfeed_server.engine.cursor import Cursor
 from actfeed_server.engine.feeds import ResolvedFeed, resolve_feed
@@ -24,11 +24,13 @@ from actfeed_server.engine.uploads import Uploads
 from actfeed_server.limits import Limits, check_limit
 from actfeed_server.memory.budget import Budget, Reservation
 from actfeed_server.memory.results import ResultCache
+from actfeed_storage.read.scan import ScanOptions, full_speed
 
 T = TypeVar("T")
 
 _ROOM_ROUNDS, _ROOM_SECONDS = 3, 0.3
 _REST_SECONDS = 0.25  # Streams busier than this would only end one another, over and over.
+_SCAN_SHARE = 4  # A scan reads ahead in at most this fraction of the unreserved memory.
 _JOBS_READING = 4  # A store has threads for this many jobs at full speed. More take turns.
 
 
@@ -75,7 +77,9 @@ class Engine:
         return self.resolve(self.catalog.latest(spec.store), spec, caller)
 
     def resolve(self, snapshot: Snapshot, spec: FeedSpec, caller: Caller) -> ResolvedFeed:
-        feed = resolve_feed(pin_store(snapshot, spec), spec, self.results, self.uploads, caller)
+        pinned = pin_store(snapshot, spec)
+        scanning = functools.partial(self.scanning, pinned, spec)
+        feed = resolve_feed(pinned, spec, self.results, self.uploads, caller, scanning)
         nbytes = feed.order.batch_rows() * feed.pinned.served_bytes
         remedy = "lower the batch size, or ask for fewer arrays"
         check_limit("batch bytes", nbytes, self.limits.batch_bytes, "bytes in a step", remedy)
@@ -100,14 +104,28 @@ class Engine:
             check_pin(latest, spec, pinned.rows, names)
 
     def loader(self, store: str, pinned: PinnedStore, limits: ReadLimits) -> Loader:
-        def report(chunks: int, nbytes: int, seconds: float) -> None:
-            pinned.lineage.note_read()
-            self.observer.read(store, chunks, nbytes, seconds)
+        report = functools.partial(self._report_read, store, pinned)
+        return Loader(limits, self._read_threads(pinned), report)
 
-        files = pinned.store.files
-        with self._lock:
-            threads = ElasticPool(_JOBS_READING * files.concurrency, "actfeed-read")
-            return Loader(limits, self._readers.setdefault(files.location, threads), report)
+    @contextlib.contextmanager
+    def scanning(self, pinned: PinnedStore, spec: FeedSpec, nbytes: int) -> Iterator[ScanOptions]:
+        """For a pass over about `nbytes` of the store, such as a filter's."""
+        depth, memory = full_speed(pinned.store.files, nbytes)
+        usage = self.budget.usage()
+        memory = min(memory, max(0, usage.limit - usage.reserved) // _SCAN_SHARE)
+        spec = replace(spec, identity=pinned.store.identity(pinned.rows))
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.callback(self.budget.reserve(memory, "reading ahead").release)
+            except LimitError:  # Others have just taken it, and a scan works without.
+                memory = 0
+            yield ScanOptions(
+                self._read_threads(pinned),
+                depth,
+                memory,
+                on_read=functools.partial(self._report_read, spec.store, pinned),
+                confirm=functools.partial(self.check_store, pinned, spec),
+            )
 
     def open_cursor(self, feed: ResolvedFeed, stream: StreamSpec, caller: StreamCaller) -> Cursor:
         """A stream's place in the job of its feed, until the caller's stack closes."""
@@ -140,6 +158,18 @@ class Engine:
         caller.stack.callback(entry.cursors.remove, cursor)
         caller.stack.callback(cursor.close)
         return cursor
+
+    def _read_threads(self, pinned: PinnedStore) -> ElasticPool:
+        files = pinned.store.files
+        with self._lock:
+            threads = ElasticPool(_JOBS_READING * files.concurrency, "actfeed-read")
+            return self._readers.setdefault(files.location, threads)
+
+    def _report_read(
+        self, store: str, pinned: PinnedStore, chunks: int, nbytes: int, seconds: float
+    ) -> None:
+        pinned.lineage.note_read()
+        self.observer.read(store, chunks, nbytes, seconds)
 
     def _check_commits(self, feed: ResolvedFeed) -> None:
         """Another program's store is known only by sampling it, too costly for every segment."""

@@ -18,9 +18,13 @@ from actfeed_storage.order import ORDER_VERSION
 from actfeed_storage.order.items import ItemOrder, Items, Order
 from actfeed_storage.order.rows import Position, RowOrder
 from actfeed_storage.order.shuffle import Window, resolve_shuffle, shuffle_to_fields, whole_number
+from actfeed_storage.read.scan import SERIAL, ScanOptions
 from actfeed_storage.selection import Prefix, Selection, intersect
 from actfeed_storage.subsets import load_subset, subset_info
-from actfeed_storage.where import evaluate_where, where_bytes, where_columns, where_key
+from actfeed_storage.where import kept_where, where_bytes, where_columns, where_key
+
+Scanning = Callable[[int], contextlib.AbstractContextManager[ScanOptions]]
+"""Lends the threads and the memory for a pass over about so many bytes of the store."""
 
 _SHARED_ORDER_BYTES = 4096  # A smaller order is prepared for an epoch in a few milliseconds.
 
@@ -79,12 +83,17 @@ class ResolvedFeed:
 
 
 def resolve_feed(
-    pinned: PinnedStore, spec: FeedSpec, results: ResultCache, uploads: Uploads, caller: Caller
+    pinned: PinnedStore,
+    spec: FeedSpec,
+    results: ResultCache,
+    uploads: Uploads,
+    caller: Caller,
+    scanning: Scanning = lambda nbytes: contextlib.nullcontext(SERIAL),
 ) -> ResolvedFeed:
     """The feed that `spec` describes. The caller's stack holds its subsets."""
     batch_size = whole_number("batch_size", spec.batch_size, 1, 1 << 40)
     store, store_items = pinned.store, spec.store_items
-    selector = _Selector(pinned, spec, results, uploads, caller)
+    selector = _Selector(pinned, spec, results, uploads, caller, scanning)
     selection = selector.rows()
     default = Window(rows=store.window_rows or 1, block_rows=store.block_rows or 1)
     new_order: Callable[[], Order]
@@ -141,6 +150,7 @@ class _Selector:
     results: ResultCache
     uploads: Uploads
     caller: Caller
+    scanning: Scanning
 
     def rows(self) -> Selection:
         store, rows, spec = self.pinned.store, self.pinned.rows, self.spec
@@ -152,7 +162,9 @@ class _Selector:
                     ("stored", stored.digest),
                     f"subset {spec.subset_name!r}",
                     3 * stored.nbytes,
-                    lambda _: load_subset(store, spec.subset_name),
+                    self._scan(
+                        stored.nbytes, lambda _, how: load_subset(store, spec.subset_name, how)
+                    ),
                 ),
                 selection,
             )
@@ -160,12 +172,14 @@ class _Selector:
             selection = self._upload(rows, "row")
         if spec.where and rows:
             # Another program's stores can share an identity, so name the columns' own files too.
-            columns = map(store.cache_key, where_columns(store, spec.where))
+            names = where_columns(store, spec.where)
+            columns = map(store.cache_key, names)
+            nbytes = rows * sum(store.array(name).row_bytes for name in names)
             matching = self._shared(
                 ("where", store.identity(rows), rows, where_key(store, spec.where), *columns),
                 "the filter",
                 where_bytes(rows, store, spec.where),
-                lambda progress: evaluate_where(store, spec.where, rows, progress),
+                self._scan(nbytes, functools.partial(kept_where, store, spec.where, rows)),
             )
             selection = self._both(selection, matching)
         if not selection.count:
@@ -178,7 +192,8 @@ class _Selector:
         if (count := spec.store_items) is None:
             count = store.items if spec.store_rows is None else store.items_at(rows)
         key = "items", store.identity(rows), count
-        ends = self._shared(key, "the item boundaries", 8 * count, lambda _: store.item_ends(count))
+        read_ends = self._scan(8 * count, lambda _, how: store.item_ends(count, how))
+        ends = self._shared(key, "the item boundaries", 8 * count, read_ends)
         ends = ends[: ends.searchsorted(rows, "right")]
         if not len(ends):
             raise InvalidArgumentError(
@@ -217,6 +232,15 @@ class _Selector:
             2 * (selection.nbytes + mask.nbytes),
             lambda _: intersect(selection, mask),
         )
+
+    def _scan(
+        self, nbytes: int, work: Callable[[Progress, ScanOptions], T]
+    ) -> Callable[[Progress], T]:
+        def build(progress: Progress) -> T:
+            with self.scanning(nbytes) as options:
+                return work(progress, options)
+
+        return build
 
     def _shared(self, key: Hashable, what: str, peak: int, build: Callable[[Progress], T]) -> T:
         result = self.results.use(key, what, peak, build, self.caller.progress)

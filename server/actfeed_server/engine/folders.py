@@ -1,6 +1,7 @@
 """Served folders. Whoever can write in one must not get the daemon to read outside it."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from actfeed_proto.errors import AccessDeniedError, StorageUnavailableError
@@ -45,6 +46,9 @@ def open_confined(root: Path, options: ReadOptions) -> Store:
 class _ConfinedFiles(LocalFiles):
     def _list(self, key: str) -> list[str]:
         return [name for name in super()._list(key) if self._inside(os.path.join(key, name))]
+
+    def stamps(self, key: str) -> Iterator[tuple[str, str | None]]:
+        return super().stamps(key) if not key or self._inside(key) else iter([(key, None)])
 
     def _open(self, key: str) -> Descriptor:
         if not self._inside(key):

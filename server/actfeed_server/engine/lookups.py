@@ -16,6 +16,7 @@ from actfeed_server.engine.pinned import PinnedStore, pin_store
 from actfeed_server.engine.segment import Contents, Filler, Listing
 from actfeed_server.engine.spec import Caller, FeedSpec
 from actfeed_server.memory.budget import Budget, Tenant
+from actfeed_server.memory.results import Progress
 from actfeed_storage.dtypes import Bytes, Ids
 from actfeed_storage.moments import Moments, cached_moments, compute_moments, moments_bytes
 from actfeed_storage.order.rows import Batches
@@ -71,13 +72,20 @@ def moments(
     question = store, array, rows, feed.selection, sample
     if (known := cached_moments(*question)) or not compute:
         return known
+
+    def computed_now(progress: Progress) -> _Computed:
+        info, count = store.array(array), feed.selection.count
+        nbytes = min(rows * info.row_bytes, (sample or count) * info.chunk_bytes)
+        with engine.scanning(feed.pinned, feed.spec, nbytes) as options:
+            return _Computed(compute_moments(*question, progress=progress, options=options))
+
     # Ranks ask together, so one computes and the others share its answer.
     key = "moments", feed.spec.identity, store.cache_key(array), rows, feed.selection.digest, sample
     with engine.results.use(
         (*key, array),
         "computing moments",
         moments_bytes(store, array),
-        lambda progress: _Computed(compute_moments(*question, progress=progress)),
+        computed_now,
         caller.progress,
     ) as computed:
         return computed.moments

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator
 
 import numpy as np
 
@@ -36,6 +36,7 @@ class ForeignStore(Store):
         self.files = files
         self.provenance = hierarchy.attributes
         self._fill = fill
+        self._bare = "" in hierarchy.arrays
         self._arrays: dict[str, StoredArray] = {}
         self._digests: dict[str, bytes] = {}
         self._dense: set[str] = set()  # Arrays of actfeed's, opened apart from their store.
@@ -82,6 +83,9 @@ class ForeignStore(Store):
 
     def attributes(self, name: str) -> Collection[str]:
         return self._attributes.get(self._view(name).array, ())
+
+    def file_stamps(self, name: str, rows: int) -> Iterator[tuple[str, str | None]]:
+        return self.files.stamps("" if self._bare else self._view(name).array)
 
     def _bands(self, view: View) -> Bands:
         return Bands(self._arrays[view.array], view)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ from actfeed_storage.importers.task import Task
 from actfeed_storage.manifest import Manifest
 from actfeed_storage.opening import ReadOptions, is_url, open_store
 from actfeed_storage.order import ORDER_VERSION
+from actfeed_storage.read.scan import ScanOptions, full_speed
 from actfeed_storage.selection import Prefix, Selection, intersect
 from actfeed_storage.store import Store
 from actfeed_storage.subsets import list_subsets, load_subset
@@ -154,8 +156,10 @@ def _select(store: Store, owner: Store, conversion: Conversion, task: Task) -> S
     if conversion.subset is not None:
         selection = load_subset(owner, conversion.subset)
     if conversion.where is not None:
-        with task.stage("Filtering") as progress:
-            passed = evaluate_where(store, conversion.where, store.rows, progress)
+        depth, memory = full_speed(store.files)
+        with task.stage("Filtering") as progress, ThreadPoolExecutor(depth) as threads:
+            options = ScanOptions(threads, depth, min(memory, conversion.memory // 2))
+            passed = evaluate_where(store, conversion.where, store.rows, progress, options)
         selection = intersect(selection, passed)
     if not selection.count:
         asked = listing(filter(None, [conversion.subset, conversion.where]))

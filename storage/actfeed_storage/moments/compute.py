@@ -1,12 +1,14 @@
 """The moments of a selection's rows, or of a seeded sample of them."""
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
+from actfeed_storage.derived.kept import Progress, computed_once
 from actfeed_storage.dtypes import Ids
 from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.hashing import unit_hash
@@ -43,7 +45,7 @@ def compute_moments(
     selection: Selection,
     sample: int | None = None,
     seed: int = 0,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
     options: ScanOptions = SERIAL,
 ) -> Moments:
     """The moments of `selection` in the first `rows` rows, or of `sample` rows drawn from it.
@@ -51,20 +53,23 @@ def compute_moments(
     A sample's moments never give way to exact ones that happen to be cached, so that all ranks
     and replicas agree. `progress` gets rows done and rows in all, and may raise to cancel.
     """
-    if known := cached_moments(store, name, rows, selection, sample, seed):
-        return known
     sampling = _sampling(rows, selection, sample, seed)
+    key = moments_key(store, name, selection, sampling)
     total = sampling[0] if sampling else selection.count
-    accumulator = Accumulator(store.array(name))
-    with Scan.of_ids(store.reader(name), _row_ids(selection, sampling), total, options) as scan:
-        for ids in _summed_together(_row_ids(selection, sampling), accumulator.info):
-            accumulator.add(scan.take(ids))
-            if progress:
-                progress(accumulator.rows, total)
-    options.confirm()
-    moments = accumulator.result(sampled=sampling is not None)
-    remember(store, name, moments_key(store, name, selection, sampling), accumulator)
-    return moments
+
+    def compute(advance: Progress) -> Moments:
+        accumulator = Accumulator(store.array(name))
+        with Scan.of_ids(store.reader(name), _row_ids(selection, sampling), total, options) as scan:
+            for ids in _summed_together(_row_ids(selection, sampling), accumulator.info):
+                accumulator.add(scan.take(ids))
+                advance(accumulator.rows, total)
+        options.confirm()
+        moments = accumulator.result(sampled=sampling is not None)
+        remember(store, name, key, accumulator)
+        return moments
+
+    known = functools.partial(cached_moments, store, name, rows, selection, sample, seed)
+    return computed_once(key, known, compute, progress or (lambda done, total: None))
 
 
 def moments_bytes(store: Store, name: str) -> int:

@@ -22,13 +22,14 @@ T = TypeVar("T")
 
 _LEAST_READ_BYTES, _MOST_READ_BYTES = 256 << 10, 1 << 20
 _MOST_READ_CHUNKS = 256
+_SMALL_CHUNK_BYTES = 4 << 10
 _CHUNK_BYTES = 512  # What Python spends on a chunk while it is read.
 _NO_CHUNKS = np.empty(0, np.int64), np.empty((0, 0), np.uint8)
 
 
 @dataclass(frozen=True)
 class ScanOptions:
-    """How the rows behind a filter, moments or item boundaries are read. It changes no result."""
+    """How the rows behind a filter, moments, items or a subset are read. It changes no result."""
 
     threads: Executor | None = None
     """Without any, one read is made at a time."""
@@ -48,11 +49,12 @@ class ScanOptions:
 SERIAL = ScanOptions()
 
 
-def full_speed(files: Files) -> tuple[int, int]:
-    """The `depth` and `memory` beyond which a scan of chunks of the usual size gains nothing."""
+def full_speed(files: Files, nbytes: int = 1 << 62) -> tuple[int, int]:
+    """The `depth` and `memory` beyond which scanning `nbytes` in usual chunks gains nothing."""
     # Reads are used in order, so at any time some have ended and wait for an earlier one.
-    depth = 2 * files.concurrency
-    return depth, depth * (_MOST_READ_BYTES * 5 // 4 + files.scratch_bytes)
+    depth = min(2 * files.concurrency, nbytes // _SMALL_CHUNK_BYTES + 1)
+    buffers = min((depth + 1) * _MOST_READ_BYTES * 5 // 4, 4 * nbytes)
+    return depth, buffers + (depth + 1) * files.scratch_bytes
 
 
 def in_order(
@@ -128,7 +130,7 @@ class Scan:
         self._reads.close()
 
     def take(self, ids: Ids | range) -> Array:
-        """A copy of the next rows, in the array's own type and shape."""
+        """The next rows, in the array's own type and shape. Ids always get a copy."""
         info, done = self._info, 0
         out = np.empty((len(ids), info.row_bytes), np.uint8)
         while done < len(ids):
@@ -137,29 +139,51 @@ class Scan:
                 self._held = next(self._reads)
                 self._end = (int(self._held[0][-1]) + 1) * info.chunk_rows
             stop = bisect.bisect_left(ids, self._end, done)
-            self._copy(ids[done:stop], out[done:stop])
+            if not isinstance(ids, range):
+                pick_rows(info, *self._held, ids[done:stop], out[done:stop], None)
+            elif stop - done == len(ids):
+                return info.from_bytes(self._slice(ids))
+            else:
+                out[done:stop] = self._slice(ids[done:stop])
             done = stop
         return info.from_bytes(out)
 
-    def _copy(self, ids: Ids | range, out: Bytes) -> None:
-        (chunks, data), info = self._held, self._info
-        if isinstance(ids, range):
-            first = ids.start - int(chunks[0]) * info.chunk_rows
-            out[:] = data.reshape(-1, info.row_bytes)[first : first + len(ids)]
-        else:
-            pick_rows(info, chunks, data, ids, out, None)
+    def _slice(self, ids: range) -> Bytes:
+        chunks, data = self._held
+        first = ids.start - int(chunks[0]) * self._info.chunk_rows
+        return data.reshape(-1, self._info.row_bytes)[first : first + len(ids)]
+
+
+def scan_file(files: Files, key: str, limit: int, options: ScanOptions) -> Bytes | None:
+    """A whole file, or None if it is longer than `limit`. The caller must check its contents."""
+    file = files.open_anew(key)
+    if (size := file.stat().size) > limit:
+        return None
+    data = np.empty(size, np.uint8)
+
+    def read(start: int) -> int:
+        started = time.perf_counter()
+        nbytes = file.read_into(start, [data[start : start + step]])
+        options.on_read(0, nbytes, time.perf_counter() - started)
+        return nbytes
+
+    depth = min(options.depth, options.memory // max(1, files.scratch_bytes))
+    step = max(_MOST_READ_BYTES, -(-size // max(1, depth)))
+    tasks = (functools.partial(read, start) for start in range(0, size, step))
+    return data[: sum(in_order(tasks, options.threads, depth))]
 
 
 def _read_ahead(reader: ChunkReader, count: int, options: ScanOptions) -> tuple[int, int]:
     """How many chunks make one read, and how many such reads fit at once."""
     if options.threads is None:
         return 0, 0
-    room = options.memory // options.depth - reader.scratch_bytes
+    room = options.memory // (options.depth + 1) - reader.scratch_bytes
     size = max(_LEAST_READ_BYTES, min(_MOST_READ_BYTES, room))
     # Chunks that lie apart take a request each, one after another, so few are spread over all.
     most = min(_MOST_READ_CHUNKS, size // reader.info.chunk_bytes, -(-count // options.depth)) or 1
     each = most * (reader.info.chunk_bytes + _CHUNK_BYTES) + reader.scratch_bytes
-    return most, min(options.depth, options.memory // each, count)
+    # One more read may still be in memory, behind the rows that were taken last.
+    return most, min(options.depth, options.memory // each - 1, count)
 
 
 def _read(reader: ChunkReader, chunks: list[int], options: ScanOptions) -> tuple[Ids, Bytes]:

@@ -41,7 +41,7 @@ def where_columns(store: Store, expression: str) -> list[str]:
 
 
 def where_bytes(rows: int, store: Store | None = None, expression: str | None = None) -> int:
-    """The most memory that `evaluate_where` takes, its result included.
+    """The most memory that `evaluate_where` takes, its result included, besides its options'.
 
     Without `store` and `expression` it assumes chunks as small as actfeed gives its own columns.
     """
