@@ -53,4 +53,4 @@ chaos: setup
 	$(BIN)/python -m benchmarks.chaos --faults 100
 
 soak: setup
-	$(BIN)/python -m benchmarks.soak --clients 64 --minutes 10
+	$(BIN)/python -m benchmarks.soak --clients 256 --minutes 10

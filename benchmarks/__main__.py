@@ -3,17 +3,8 @@
 import subprocess
 import sys
 
-NAMES = (
-    "resident",
-    "cold",
-    "mixing",
-    "write",
-    "commits",
-    "filter",
-    "opening",
-    "harvest",
-    "sparse_conv",
-)
+_SERVING = ("resident", "cold", "ranks", "opening", "mixing")
+NAMES = (*_SERVING, "write", "commits", "filter", "harvest", "sparse_conv")
 
 for name in sys.argv[1:] or NAMES:
     print(f"\n{name}", flush=True)

@@ -40,6 +40,7 @@ _PIECE_ROWS = 1 << 16
 _OVERHEAD = 200_000_000
 _FREE_HEAP = 32 << 20  # What the daemon tells glibc that it may keep.
 _STACK_BYTES = 256 << 10
+_LONE_CLIENTS, _RUN_RANKS = 32, 32
 _FAULTS = ("stall", "freeze", "kill", "reopen")
 _PAUSES = (1, 1, 5, 15, 75)  # The last two outlast an idle feed's lease, and gRPC's keepalive.
 _SETTLE_SECONDS = 120  # gRPC ends a spare thread only after it has been idle for 20 s.
@@ -48,9 +49,9 @@ _context = multiprocessing.get_context("forkserver")
 
 @dataclass(frozen=True)
 class Plan:
-    clients: int = 64
+    clients: int = 256
     minutes: float = 10
-    memory: int = 256 << 20
+    memory: int = 512 << 20
     seed: int = 0
     cgroup: Path | None = None
 
@@ -74,19 +75,25 @@ def client(index: int, address: str, board: Board) -> None:
     """Carries on from its last step. A wrong row or any error ends it with status 1."""
     faulthandler.enable(sys.__stderr__)
     warnings.simplefilter("ignore", ActfeedWarning)  # Some windows are meant not to fit.
+    # The first clients each have a run of their own, and the rest are the ranks of larger ones.
+    ranks = 1 if index < _LONE_CLIENTS else _RUN_RANKS
+    run, rank = divmod(index, ranks)
     with actfeed.Feed(
         "acts",
         server=address,
         arrays=["x", "token", "row_id"],
-        batch_size=(256, 512, 1000)[index % 3],
-        seed=index // 4,
-        shuffle=_shuffle(index),
+        batch_size=(256, 512, 1000)[run % 3],
+        seed=index // max(4, ranks),
+        shuffle=_shuffle(run),
+        rank=rank,
+        world_size=ranks,
         transport=("shm", "grpc")[index % 2],
-        name=f"soak-{index}",
+        name=f"soak-{index - rank}",
     ) as feed:
         feed.seek(board.steps[index])
         for batch in feed.iter_steps():
             ids = feed.row_ids(feed.step - 1).numpy()
+            ids = ids[rank * len(ids) // ranks : (rank + 1) * len(ids) // ranks]
             expected = {"row_id": ids, "token": ids % 997, "x": rows_for(ids, WIDTH)}
             for name, values in expected.items():
                 if not np.array_equal(batch[name].numpy(), values):
@@ -249,7 +256,7 @@ def _capped_daemon(store: Path, plan: Plan) -> Iterator[tuple[DaemonProcess, str
             daemon = stack.enter_context(DaemonProcess(*arguments, prefix=logged + small))
             pid = daemon.process.pid
             untouched = _status(pid, "VmData") - _status(pid, "RssAnon")
-            cap += untouched + 2 * plan.memory + 16 * plan.clients * _STACK_BYTES
+            cap += untouched + 2 * plan.memory + 8 * plan.clients * _STACK_BYTES
             resource.prlimit(pid, resource.RLIMIT_DATA, (cap, cap))
             yield daemon, f"RLIMIT_DATA of {format_size(cap)}"
 

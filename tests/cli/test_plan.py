@@ -1,3 +1,4 @@
+import contextlib
 import json
 import math
 import shutil
@@ -77,6 +78,20 @@ def test_the_predicted_reads_are_those_of_a_real_daemon(acts, memory, options):
     read, _ = served(acts, memory, **options)
     # By the end of an epoch, the daemon may have read ahead into the next.
     assert 0.9 <= read / predicted <= 1.2
+
+
+@pytest.mark.parametrize("memory", ["12MiB", "3MiB"])
+def test_the_buffers_and_reads_of_many_ranks_are_predicted(acts, memory):
+    facts = plan(acts, "--memory", memory, "--ranks=16", *flags(shuffle=WINDOW))
+    options = {"batch_size": BATCH_SIZE, "shuffle": actfeed.Window(**WINDOW), "world_size": 16}
+    with serve({"acts": acts}, memory) as daemon, contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=ActfeedWarning))
+        feeds = [actfeed.Feed("acts", server=daemon.address, rank=r, **options) for r in range(16)]
+        assert len(list(zip(*map(stack.enter_context, feeds), strict=True))) == facts["steps"]
+        buffers = metric(daemon, "actfeed_memory_used_bytes", use="reserved")
+        assert buffers == pytest.approx(facts["buffer_bytes"], rel=0.02)
+        # Ranks that join one by one, and read-ahead, cost a few windows more.
+        assert 0.9 <= metric(daemon, "actfeed_read_bytes_total") / facts["read_bytes"] <= 1.6
 
 
 def test_a_layer_is_charged_for_the_layers_that_share_its_chunks(tmp_path):

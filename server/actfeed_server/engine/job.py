@@ -123,6 +123,7 @@ class Job:
                     caller.check_open()
                 else:
                     caller.progress()
+            place.failure = None
             place.touch()
             self._enter(place.convoy, segment)
             return segment

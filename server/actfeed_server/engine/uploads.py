@@ -36,7 +36,9 @@ class Uploads:
             # Under the lock, so that an upload cannot end between the look and the decision.
             with self._changed:
                 try:
-                    found = self._results.use(("upload", *key), "", 0, missing, caller.progress)
+                    found = self._results.use(
+                        ("upload", *key), "the subset", 0, missing, caller.progress
+                    )
                     return caller.stack.enter_context(found)
                 except SubsetMissingError:
                     self._asked = {k: at for k, at in self._asked.items() if self._is_due(k[0], at)}
