@@ -80,7 +80,7 @@ def run(counts: Sequence[int] = (100, 5_000, 100_000)) -> list[Result]:
         caller = stack.enter_context(Caller(daemon.address))
 
         def describe(count: int) -> None:
-            caller.ask("DescribeStore", pb.DescribeStoreRequest(store=f"s{count}"))
+            caller.ask("DescribeStore", pb.DescribeStoreRequest(store=f"s{count}", commit_at=0))
 
         def start_feed(count: int) -> None:
             # The same rows of each store, so the feed is also pinned to an early commit.

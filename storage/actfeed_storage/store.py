@@ -107,6 +107,14 @@ class Store(ABC):
         """How many rows the store held at each of its last `most` commits."""
         return History(self.files, self.manifest).row_counts(most) if self.manifest else []
 
+    def commit_rows_at(self, rows: int) -> list[int]:
+        """As `commit_rows`, but only the last, and `rows` if the store held that many at any."""
+        last = self.commit_rows(1)
+        if self.manifest and 0 < rows < self.rows:
+            _, commit = History(self.files, self.manifest).find(rows)
+            return [rows, *last] if commit.rows == rows else last
+        return last
+
     def for_arrays(self, names: Sequence[str]) -> Self:
         """The store as a feed of these arrays or views sees it."""
         if not names or (self.manifest and all(name in self.arrays for name in names)):

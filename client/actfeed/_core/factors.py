@@ -76,9 +76,7 @@ def activation_arrays(info: pb.FeedInfo) -> dict[str, tuple[int, ...]]:
     }
 
 
-def resolve_factors(
-    normalize: Normalize, remote: RemoteFeed, store: pb.StoreInfo
-) -> dict[str, NumpyFactors]:
+def resolve_factors(normalize: Normalize, remote: RemoteFeed) -> dict[str, NumpyFactors]:
     if normalize is None:
         return {}
     shapes = activation_arrays(remote.info)
@@ -88,12 +86,11 @@ def resolve_factors(
         return {name: _given(normalize, name, shape) for name, shape in shapes.items()}
     _check_mode(normalize)
     return {
-        name: NumpyFactors.from_moments(default_moments(remote, store, name), normalize)
-        for name in shapes
+        name: NumpyFactors.from_moments(default_moments(remote, name), normalize) for name in shapes
     }
 
 
-def default_moments(remote: RemoteFeed, store: pb.StoreInfo, name: str) -> Moments:
+def default_moments(remote: RemoteFeed, name: str) -> Moments:
     """Exact or sampled by the array and the selected rows alone, never by what is cached."""
     row_bytes = next(
         math.prod(output.row_shape[spec.stacked :]) * DTYPES[output.dtype].itemsize
@@ -103,7 +100,7 @@ def default_moments(remote: RemoteFeed, store: pb.StoreInfo, name: str) -> Momen
     remote = remote.of_rows()
     rows, sample = remote.info.rows, 0
     if rows * row_bytes > _EXACT_BYTES:
-        if rows not in store.commits or remote.info.selection != Prefix(rows).digest:
+        if remote.info.selection != Prefix(rows).digest or not remote.is_commit(rows):
             sample = _SAMPLE_ROWS
         elif gathered := remote.moments(name, cached_only=True):
             return gathered

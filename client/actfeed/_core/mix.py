@@ -187,7 +187,7 @@ def _normalized_together(opened: list[Mixable], counts: Sequence[int], mode: str
         rows = np.multiply(counts, [s.remote.info.rows / s.epoch.count for s in stores])
         for names in zip(*(activation_arrays(s.remote.info) for s in stores), strict=True):
             pairs = list(zip(stores, names, strict=True))
-            moments = [default_moments(s.remote, s.opened.store, name) for s, name in pairs]
+            moments = [default_moments(s.remote, name) for s, name in pairs]
             together = NumpyFactors.from_moments(blend.pooled(moments, rows), mode)
             for store, name in pairs:
                 factors.setdefault(store, {})[name] = together

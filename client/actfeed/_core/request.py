@@ -93,7 +93,11 @@ def store_location(source: str | os.PathLike[str]) -> str:
 
 def open_request(replicas: Replicas, request: Request, subset: Any, world_size: int) -> Opened:
     names = [name for output in request.outputs.specs for name in output.arrays]
-    describe = pb.DescribeStoreRequest(store=request.store, arrays=names)
+    values = None
+    if subset is not None and not isinstance(subset, str):
+        values = to_numpy(sorted(subset) if isinstance(subset, set) else subset, "subset")
+    size = 0 if values is None else values.size
+    describe = pb.DescribeStoreRequest(store=request.store, arrays=names, commit_at=size)
     store = replicas.run(
         lambda link: link.reply("DescribeStore", describe), first_contact=True
     ).store
@@ -126,8 +130,7 @@ def open_request(replicas: Replicas, request: Request, subset: Any, world_size: 
                 f"{option('subset')} is empty text; give a stored subset's name, or leave it out"
             )
         spec.subset_name = subset
-    elif subset is not None:
-        values = to_numpy(sorted(subset) if isinstance(subset, set) else subset, "subset")
+    elif values is not None:
         length = values.size if values.dtype == np.bool_ else None
         if values.size in ((store.items,) if request.by_item else (store.rows, *store.commits)):
             refuse_integer_mask(values)

@@ -255,7 +255,7 @@ def open_source(
             stack.callback(daemon.release)
         replicas = Replicas(daemon.addresses if daemon else addresses.copy, credentials, timeout)
         opened = open_request(replicas, request, subset, ranks.world_size)
-        factors = resolve_factors(normalize, opened.remote, opened.store)
+        factors = resolve_factors(normalize, opened.remote)
         for advice in opened.remote.info.advice:
             arguments.warn(advice)
     logger.info(

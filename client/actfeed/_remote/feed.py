@@ -77,6 +77,12 @@ class RemoteFeed:
 
         return self.replicas.run(with_subset, prefer=prefer, stop=stop)
 
+    def is_commit(self, rows: int) -> bool:
+        """Whether the store held exactly this many rows at one of its commits."""
+        names = [name for output in self.spec.outputs for name in output.arrays]
+        request = pb.DescribeStoreRequest(store=self.spec.store, arrays=names, commit_at=rows)
+        return rows in self.run(lambda link: link.reply("DescribeStore", request)).store.commits
+
     def row_ids(self, epoch: int, batch: int) -> Ids:
         def ask(link: Link) -> Ids:
             request = pb.RowIdsRequest(feed=self.spec, epoch=epoch, batch=batch)

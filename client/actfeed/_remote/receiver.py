@@ -215,7 +215,8 @@ class Receiver:
 
     def _without_ring(self, link: Link, error: OSError) -> None:
         # A daemon that has just died or hung looks like one on another host, so ask it again.
-        link.reply("DescribeStore", pb.DescribeStoreRequest(store=self._feed.spec.store))
+        request = pb.DescribeStoreRequest(store=self._feed.spec.store, commit_at=0)
+        link.reply("DescribeStore", request)
         if isinstance(error, TimeoutError):
             raise UnavailableError("timed out while handing over shared memory")
         if self._options.transport == "shm":

@@ -43,12 +43,14 @@ class ListStoresResponse(_message.Message):
     def __init__(self, stores: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DescribeStoreRequest(_message.Message):
-    __slots__ = ("store", "arrays")
+    __slots__ = ("store", "arrays", "commit_at")
     STORE_FIELD_NUMBER: _ClassVar[int]
     ARRAYS_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_AT_FIELD_NUMBER: _ClassVar[int]
     store: str
     arrays: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, store: _Optional[str] = ..., arrays: _Optional[_Iterable[str]] = ...) -> None: ...
+    commit_at: int
+    def __init__(self, store: _Optional[str] = ..., arrays: _Optional[_Iterable[str]] = ..., commit_at: _Optional[int] = ...) -> None: ...
 
 class StoreInfo(_message.Message):
     __slots__ = ("rows", "items", "finished", "arrays", "provenance", "commits")

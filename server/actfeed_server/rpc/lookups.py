@@ -18,7 +18,8 @@ from actfeed_server.rpc.messages import feed_info, feed_spec, frames, moments_me
 def describe_store(engine: Engine, call: Call, request: pb.DescribeStoreRequest) -> None:
     check_limit("arrays", len(request.arrays), engine.limits.arrays, "arrays", "name fewer")
     store = store_for(engine.catalog.latest(request.store).store, request.arrays)
-    call.reply(pb.Reply(store=store_info(store)))
+    commit_at = request.commit_at if request.HasField("commit_at") else None
+    call.reply(pb.Reply(store=store_info(store, commit_at)))
 
 
 def open_feed(engine: Engine, call: Call, spec: pb.FeedSpec) -> None:

@@ -48,13 +48,15 @@ def stream_spec(start: pb.Start, feed: ResolvedFeed) -> StreamSpec:
     return StreamSpec(position, share, start.parcel_batches, start.ring_slots)
 
 
-def store_info(store: Store) -> pb.StoreInfo:
+def store_info(store: Store, commit_at: int | None) -> pb.StoreInfo:
     return pb.StoreInfo(
         rows=store.rows,
         items=store.items,
         finished=store.finished,
         arrays=map(_array_info, store.arrays.values()),
-        commits=store.commit_rows(1 << 16),
+        commits=store.commit_rows(1 << 16)
+        if commit_at is None
+        else store.commit_rows_at(commit_at),
         provenance=json.dumps(dict(store.provenance)),
     )
 

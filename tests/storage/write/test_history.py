@@ -80,6 +80,15 @@ def test_a_mask_and_a_state_from_an_early_commit_still_work(paged, tmp_path):
             assert [rows.tolist() for rows in feed] == before
 
 
+def test_a_mask_fits_a_commit_that_is_too_old_to_be_listed_to_clients(tmp_path):
+    path = with_listed_commits(tmp_path / "s", 70_000, items=False, shard_rows=8000)
+    with actfeed.Writer(path, "a") as writer:
+        writer.append(batch(np.array([70_000])))
+    options = {"arrays": "id", "subset": np.arange(10) % 2 == 0, "shuffle": False}
+    with serve({"s": path}) as daemon, actfeed.Feed("s", server=daemon.address, **options) as feed:
+        assert [ids.tolist() for ids in feed] == [[0, 2, 4, 6, 8]]
+
+
 def test_a_paged_store_has_few_files_and_zarr_reads_it_without_a_warning(paged):
     path = paged[0]
     bookkeeping = [f for f in path.rglob("*") if f.is_file() and "c" not in f.parts[-3:]]
