@@ -49,8 +49,8 @@ def start_task(
 
 
 def summarise(task: "Task") -> None:
+    from actfeed_storage.base.arguments import listing
     from actfeed_storage.opening import open_store
-    from actfeed_storage.store import listing
 
     if task.team.rank == 0:
         store = open_store(task.root)

@@ -12,17 +12,17 @@ import numpy as np
 from actfeed_proto.errors import Error, InvalidArgumentError
 from actfeed_proto.spelling import option
 from actfeed_storage.advice import Chunking, layout_problem, rewrite_command
-from actfeed_storage.base.arguments import listing as listing
+from actfeed_storage.base.arguments import listing
 from actfeed_storage.dtypes import Ids
 from actfeed_storage.files import Files
-from actfeed_storage.format.arrays import ROW_ID as ROW_ID
-from actfeed_storage.format.arrays import ArrayInfo as ArrayInfo
-from actfeed_storage.format.arrays import check_chunk_bytes as check_chunk_bytes
-from actfeed_storage.format.arrays import default_shuffle as default_shuffle
-from actfeed_storage.format.arrays import widest as widest
+from actfeed_storage.format.arrays import (
+    ArrayInfo,
+    check_chunk_bytes,
+    default_shuffle,
+)
 from actfeed_storage.history import History
 from actfeed_storage.manifest import Manifest
-from actfeed_storage.read.chunks import ChunkReader as ChunkReader
+from actfeed_storage.read.chunks import ChunkReader
 from actfeed_storage.read.scan import SERIAL, ScanOptions
 from actfeed_storage.views import (
     Shapes,

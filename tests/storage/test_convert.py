@@ -177,7 +177,7 @@ def test_a_damaged_run_never_reaches_the_store(source, damage):
 
 def test_a_run_is_searched_correctly_even_when_its_places_are_uneven(tmp_path):
     places = np.concatenate([np.arange(500), np.arange(99_500, 100_000)])
-    run = runs.Run(tmp_path / "a.run", len(places), 100_000, 2)
+    run = runs.SortedRun(tmp_path / "a.run", len(places), 100_000, 2)
     run.write([np.stack([places, places], axis=1).astype(np.uint64)])
     for place in (100_000, 250, 99_999, 0, 50_000, 99_501):
         assert run.find(place) == np.searchsorted(places, place)

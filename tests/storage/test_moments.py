@@ -11,11 +11,11 @@ import zarr
 
 from actfeed import Writer
 from actfeed_proto.errors import CorruptDataError, InvalidArgumentError
+from actfeed_storage.derived import kept
 from actfeed_storage.dtypes import DTYPES
 from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.moments import (
     Accumulator,
-    cache,
     cached_moments,
     compute_moments,
     moments_bytes,
@@ -207,7 +207,7 @@ def test_a_damaged_cache_file_is_computed_again(path, damage):
 
 
 def test_the_cache_keeps_a_bounded_number_of_files(path, monkeypatch):
-    monkeypatch.setattr(cache, "_KEPT", 2)
+    monkeypatch.setattr(kept, "MOST_FILES", 2)
     for count in range(1, 5):
         compute_moments(open_store(path), "x", 1000, Prefix(count))
     assert len(os.listdir(path / "x/moments")) == 2

@@ -45,7 +45,7 @@ def command(
     """Show a feed's shuffle, memory, reads and mixing, without reading activations."""
     from actfeed_cli.planning import Plan
     from actfeed_server.engine.spec import FeedSpec, OutputSpec
-    from actfeed_storage.order.shuffle import whole_number
+    from actfeed_storage.base.arguments import whole_number
     from actfeed_storage.sizes import default_budget, parse_size
 
     spec = FeedSpec(

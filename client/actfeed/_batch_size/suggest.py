@@ -14,7 +14,7 @@ from actfeed._batch_size.footprint import Footprint, free_gpu_memory, open_probe
 from actfeed._core.steps import source_of
 from actfeed._torch.team import current_team
 from actfeed_proto.errors import InvalidArgumentError, LimitError
-from actfeed_storage.order.shuffle import whole_number
+from actfeed_storage.base.arguments import whole_number
 from actfeed_storage.sizes import available_memory, format_size
 from actfeed_storage.write.team import ALONE
 

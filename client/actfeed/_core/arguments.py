@@ -9,7 +9,7 @@ from typing import Any
 
 from actfeed_proto.errors import ActfeedWarning, InvalidArgumentError
 from actfeed_proto.spelling import option
-from actfeed_storage.store import listing
+from actfeed_storage.base.arguments import listing
 
 _URL_SCHEMES = ("http://", "https://", "grpc://", "grpcs://", "tcp://")
 

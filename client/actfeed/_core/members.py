@@ -12,8 +12,8 @@ from actfeed._core.state import STATE_VERSION, require_version
 from actfeed._core.store import StoreSource
 from actfeed._remote.receiver import Batch, Caller
 from actfeed_proto.errors import Error, InvalidArgumentError, MismatchError
+from actfeed_storage.base.arguments import listing
 from actfeed_storage.order.rows import Position, Share
-from actfeed_storage.store import listing
 
 S = TypeVar("S", bound=Source)
 

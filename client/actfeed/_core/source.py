@@ -11,8 +11,8 @@ from actfeed._remote.receiver import Batch, Caller
 from actfeed._remote.rendezvous import Run
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
+from actfeed_storage.base.arguments import whole_number
 from actfeed_storage.order.rows import Position, Share
-from actfeed_storage.order.shuffle import whole_number
 
 
 class Ranks(NamedTuple):

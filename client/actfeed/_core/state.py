@@ -11,15 +11,9 @@ from actfeed._remote.feed import RemoteFeed
 from actfeed_proto.errors import InvalidArgumentError, MismatchError
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_proto.wire import shuffle_fields, shuffle_message
+from actfeed_storage.base.arguments import listing, whole_number
 from actfeed_storage.order.rows import Position
-from actfeed_storage.order.shuffle import (
-    Shuffle,
-    Window,
-    shuffle_from_fields,
-    shuffle_to_fields,
-    whole_number,
-)
-from actfeed_storage.store import listing
+from actfeed_storage.order.shuffle import Shuffle, Window, shuffle_from_fields, shuffle_to_fields
 
 STATE_VERSION = 1
 _SHUFFLE_KEYS = ("mode", "rows", "block_rows", "lanes")

@@ -7,8 +7,8 @@ from typing import Any, Generic, Self
 from actfeed._core.reader import Reader, S
 from actfeed._core.source import Epoch, Ranks
 from actfeed_proto.errors import InvalidArgumentError
+from actfeed_storage.base.arguments import whole_number
 from actfeed_storage.order.rows import Position
-from actfeed_storage.order.shuffle import whole_number
 
 
 class Cursor:

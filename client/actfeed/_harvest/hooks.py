@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from actfeed_proto.errors import InvalidArgumentError, NotFoundError
+from actfeed_storage.base.arguments import listing
 from actfeed_storage.manifest import check_array_name
-from actfeed_storage.store import listing
 
 _COLUMNS = ("token", "doc", "position", "special")
 

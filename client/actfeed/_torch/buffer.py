@@ -9,7 +9,7 @@ import torch
 from actfeed._core.arrays import to_numpy
 from actfeed._core.source import Epoch
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.order.shuffle import whole_number
+from actfeed_storage.base.arguments import whole_number
 from actfeed_storage.selection import user_ids
 
 

@@ -8,7 +8,7 @@ from torch.utils.data import get_worker_info
 
 from actfeed._core.arguments import warn
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.order.shuffle import whole_number
+from actfeed_storage.base.arguments import whole_number
 
 # MPI's come first, because mpirun may itself start through srun. A batch script has Slurm's
 # SLURM_NTASKS too, but only the tasks of an srun have a step.

@@ -17,8 +17,8 @@ from actfeed_server.memory.chunks import Pinned, Want
 from actfeed_server.memory.pool import map_memory
 from actfeed_storage.dtypes import Bytes, Ids
 from actfeed_storage.files import SECTOR
+from actfeed_storage.read.chunks import ChunkReader
 from actfeed_storage.read.take import chunk_groups, take
-from actfeed_storage.store import ChunkReader
 
 Task = Callable[[], None]
 OnRead = Callable[[int, int, float], None]

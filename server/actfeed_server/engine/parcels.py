@@ -8,7 +8,7 @@ import numpy as np
 
 from actfeed_server.engine.pinned import Output
 from actfeed_storage.dtypes import Bytes, Ids, as_bytes
-from actfeed_storage.store import ROW_ID
+from actfeed_storage.format.arrays import ROW_ID
 
 ALIGNMENT = 64
 

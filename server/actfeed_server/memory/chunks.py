@@ -11,7 +11,7 @@ import numpy as np
 
 from actfeed_server.memory.pool import Pool, chunk_cost
 from actfeed_storage.dtypes import Ids
-from actfeed_storage.store import ArrayInfo
+from actfeed_storage.format.arrays import ArrayInfo
 
 
 @dataclass(frozen=True)

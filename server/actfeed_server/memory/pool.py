@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from actfeed_storage.dtypes import Bytes, Ids
-from actfeed_storage.store import ArrayInfo
+from actfeed_storage.format.arrays import ArrayInfo
 
 _ENTRY_BYTES = 160  # The bookkeeping for one chunk.
 _HUGE_PAGES_FROM = 32 << 20  # A pool fills gradually, and its last huge page may be mostly unused.

@@ -10,7 +10,7 @@ from actfeed_proto.credentials import checked_token
 from actfeed_proto.errors import AccessDeniedError, InvalidArgumentError
 from actfeed_proto.status import UnauthenticatedError
 from actfeed_server.toml_files import read_toml, refuse_unknown
-from actfeed_storage.store import listing
+from actfeed_storage.base.arguments import listing
 
 _MIN_TOKEN_LENGTH = 16
 _ENTRY = 'a line [[tokens]], then name = "..." and token = "..."'

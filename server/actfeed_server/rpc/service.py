@@ -29,7 +29,7 @@ from actfeed_server.rpc.call import Call
 from actfeed_server.rpc.requests import Requests
 from actfeed_server.rpc.rings import RingServer
 from actfeed_server.rpc.stream import serve_stream
-from actfeed_storage.store import listing
+from actfeed_storage.base.arguments import listing
 
 logger = logging.getLogger(__name__)
 

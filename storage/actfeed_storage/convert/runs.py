@@ -42,7 +42,7 @@ class Records:
         return {info.name: info.from_bytes(data[:, at].copy()) for info, at in self._fields}
 
 
-class Run:
+class SortedRun:
     """`count` of the `total` rows, whose places are spread evenly because they are random."""
 
     def __init__(self, path: Path, count: int, total: int, words: int) -> None:
@@ -105,7 +105,7 @@ class Run:
 
 
 def merge(
-    runs: Sequence[Run], start: int, stop: int, buffer_rows: int, piece_rows: int
+    runs: Sequence[SortedRun], start: int, stop: int, buffer_rows: int, piece_rows: int
 ) -> Iterator[Words]:
     """The records of `runs` whose places are `start` to `stop`, in order."""
     count, total = sum(run.count for run in runs), runs[0].total

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from actfeed_storage.convert.rows import SelectedRows
-from actfeed_storage.convert.runs import Records, Run, merge
+from actfeed_storage.convert.runs import Records, SortedRun, merge
 from actfeed_storage.convert.scratch import RUN, Plan, Scratch
 from actfeed_storage.dtypes import Array, Words
 from actfeed_storage.importers.task import Progress
@@ -41,7 +41,7 @@ class Shuffler:
         self._buffer_rows = max(1, rows.spare_bytes // (8 * self._records.words + _INDEX_BYTES))
         fan_in = min(_MOST_FAN_IN, max(_LEAST_FAN_IN, rows.spare_bytes // _READ_BYTES))
         self._plan = Plan(self._buffer_rows, fan_in)
-        self._last_runs: list[Run] = []
+        self._last_runs: list[SortedRun] = []
 
     def prepare(self, key: Mapping[str, Any], team: Team, progress: Progress) -> None:
         """Write the runs of the last merge, or those still missing. Each rank takes a share."""
@@ -78,9 +78,9 @@ class Shuffler:
         size = -(-len(span) // (run_rows * fan_in)) * run_rows
         return [span[at : at + size] for at in range(0, len(span), size)]
 
-    def _run(self, span: range) -> Run:
+    def _run(self, span: range) -> SortedRun:
         path = self._scratch.folder / f"{span.start}-{span.stop}{RUN}"
-        return Run(path, len(span), self._rows.count, self._records.words)
+        return SortedRun(path, len(span), self._rows.count, self._records.words)
 
     def _ensure(self, span: range) -> Iterator[int]:
         """Write the run of `span` unless it is there. Yields the rows dealt with, as it goes."""
@@ -109,5 +109,5 @@ class Shuffler:
             records[slots[piece]] = self._records.pack(places[piece], rows)
         yield records
 
-    def _merge(self, runs: list[Run], start: int, stop: int) -> Iterator[Words]:
+    def _merge(self, runs: list[SortedRun], start: int, stop: int) -> Iterator[Words]:
         return merge(runs, start, stop, self._buffer_rows, self._rows.piece_rows)

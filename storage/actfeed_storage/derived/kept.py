@@ -14,9 +14,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
 from actfeed_proto.errors import Error
 from actfeed_storage.dtypes import Bytes
-from actfeed_storage.files import Files
 from actfeed_storage.io.durable import replace_file
 from actfeed_storage.local_files import Descriptor
 from actfeed_storage.user_cache import user_cache_folder
@@ -39,12 +40,16 @@ def sealed(key: str, *payload: bytes | memoryview) -> bytes:
     return b"".join([_seal(key, payload), *payload])
 
 
-def recall(files: Files, place: str, key: str, most_bytes: int) -> Bytes | None:
-    """The payload of a sealed file, unless it is absent, unreadable, damaged or too long."""
+def is_sealed(key: str, data: bytes | memoryview) -> bool:
+    return data[:SEAL_BYTES] == _seal(key, [data[SEAL_BYTES:]])
+
+
+def recall(key: str, read: Callable[[], bytes | Bytes | None]) -> Bytes | None:
+    """The payload of the file that `read` gives, unless it is absent, unreadable or damaged."""
     with contextlib.suppress(OSError, Error):
-        data = files.open_anew(place).read_all(SEAL_BYTES + most_bytes)
-        if data is not None and data[:SEAL_BYTES].tobytes() == _seal(key, [data[SEAL_BYTES:].data]):
-            return data[SEAL_BYTES:]
+        if (found := read()) is not None:
+            data = np.frombuffer(found, np.uint8)
+            return data[SEAL_BYTES:] if is_sealed(key, data.data) else None
     return None
 
 

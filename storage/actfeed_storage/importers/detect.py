@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from actfeed_proto.errors import InvalidArgumentError, NotFoundError
+from actfeed_storage.base.arguments import listing
 from actfeed_storage.importers import hooks, plain, saelens, saev
 from actfeed_storage.importers.files import SUFFIXES, LoadTorch, visible_entries
 from actfeed_storage.importers.source import Join, Source
-from actfeed_storage.store import listing
 
 _KNOWN = (
     f"give a {', '.join(SUFFIXES)} file, a folder of them, or a cache of SAELens, saev, "

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
+from actfeed_storage.base.arguments import listing
 from actfeed_storage.dtypes import Array
 from actfeed_storage.importers.files import (
     Entries,
@@ -21,7 +22,6 @@ from actfeed_storage.importers.files import (
 from actfeed_storage.importers.merging import merged
 from actfeed_storage.importers.padding import with_bos
 from actfeed_storage.importers.source import MASK, PADDING_MASK, Part, Source
-from actfeed_storage.store import listing
 
 _Key = tuple[int | str, ...]
 

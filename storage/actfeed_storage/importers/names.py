@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 
 from actfeed_proto.errors import InvalidArgumentError
+from actfeed_storage.format.arrays import ROW_ID
 from actfeed_storage.manifest import METADATA, check_array_name
-from actfeed_storage.store import ROW_ID
 
 
 def array_names(names: Iterable[str]) -> dict[str, str]:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from actfeed_proto.spelling import option
+from actfeed_storage.base.arguments import listing
 from actfeed_storage.importers import masks
 from actfeed_storage.importers.padding import likely_padding
 from actfeed_storage.importers.source import PADDING_MASK, TOKEN, Contents, Settings, Source
-from actfeed_storage.store import listing
 
 # The keys under which a file may name what made it, the surest first.
 _ORIGINS = {"tokenizer": ("tokenizer", "tokenizer_name"), "model": ("model", "model_name")}

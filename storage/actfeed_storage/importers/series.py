@@ -6,8 +6,8 @@ from pathlib import Path
 
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
+from actfeed_storage.base.arguments import listing
 from actfeed_storage.importers.source import Join
-from actfeed_storage.store import listing
 
 _HOOK_WORDS = (
     "mlp|attn|attention|resid|residual|embed|pre|mid|post|in|out|(?:input|output|target)s?"

@@ -10,12 +10,12 @@ import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
+from actfeed_storage.base.arguments import listing
 from actfeed_storage.dtypes import DTYPES, Array
 from actfeed_storage.importers import masks as known_masks
 from actfeed_storage.importers.axes import begins, fits, in_doubt, lead_axes
 from actfeed_storage.importers.files import Entries, by_name
 from actfeed_storage.importers.padding import unpadded
-from actfeed_storage.store import listing
 
 TOKEN = "token"
 TOKEN_NAMES = (TOKEN, "tokens", "token_ids", "input_ids")

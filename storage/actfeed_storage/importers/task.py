@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from actfeed_storage.store import listing
+from actfeed_storage.base.arguments import listing
 from actfeed_storage.write.bulk import ALONE, Job, Team, write_job
 from actfeed_storage.write.rows import WriteOptions
 

@@ -81,8 +81,8 @@ class Accumulator:
         )
 
     def to_bytes(self) -> bytes:
-        parts = [np.array([self.rows]), self._mean, self._deviations, self._norms.reshape(-1)]
-        return np.concatenate(parts).astype("<f8").tobytes()
+        fields = [np.array([self.rows]), self._mean, self._deviations, self._norms.reshape(-1)]
+        return np.concatenate(fields).astype("<f8").tobytes()
 
     @classmethod
     def from_bytes(cls, info: ArrayInfo, data: bytes) -> "Accumulator":

@@ -16,11 +16,10 @@ from pathlib import Path
 
 import numpy as np
 
-from actfeed_proto.errors import Error
+from actfeed_storage.derived import kept
 from actfeed_storage.files import Files
 from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.history import History
-from actfeed_storage.io.durable import replace_file
 from actfeed_storage.local_files import LocalFiles
 from actfeed_storage.manifest import PAGE_COMMITS, Manifest
 from actfeed_storage.moments.accumulator import Accumulator
@@ -31,8 +30,6 @@ from actfeed_storage.user_cache import user_cache_folder
 
 _VERSION = 1
 _COMPUTED = "moments"
-_SEAL_BYTES = hashlib.sha256().digest_size
-_KEPT = 1024  # Files in one cache folder. Clients choose subsets, so there must be a bound.
 
 
 def moments_key(
@@ -54,7 +51,7 @@ def moments_file(
     Those of earlier commits stay, so that a feed pinned to one is normalised as it was then.
     """
     key = whole_key(files, manifest, name, manifest.head.rows)
-    return gathered_place(name, key), _sealed(key, accumulator.to_bytes())
+    return gathered_place(name, key), kept.sealed(key, accumulator.to_bytes())
 
 
 def load_accumulator(files: Files, manifest: Manifest, name: str) -> Accumulator | None:
@@ -67,20 +64,14 @@ def recall(store: Store, name: str, key: str, end: int) -> Accumulator | None:
     """The moments under `key`, of rows before `end`. A damaged file counts as absent."""
     info = store.array(name)
     for read in _reads(store, name, key, end):
-        with contextlib.suppress(OSError, Error):
-            if (data := read(sealed_size(info))) and is_sealed(key, data):
-                return Accumulator.from_bytes(info, data[_SEAL_BYTES:])
+        if (data := kept.recall(key, partial(read, sealed_size(info)))) is not None:
+            return Accumulator.from_bytes(info, data.tobytes())
     return None
 
 
 def remember(store: Store, name: str, key: str, accumulator: Accumulator) -> None:
-    """With nowhere to write, the moments are simply computed again next time."""
-    for folder in filter(None, (_store_folder(store, name), user_cache_folder(_COMPUTED))):
-        with contextlib.suppress(OSError):
-            replace_file(folder / key, _sealed(key, accumulator.to_bytes()))
-            for path in sorted(folder.iterdir(), key=os.path.getmtime)[:-_KEPT]:
-                path.unlink(missing_ok=True)
-            return
+    folders = _store_folder(store, name), user_cache_folder(_COMPUTED)
+    kept.keep(folders, key, accumulator.to_bytes())
 
 
 def whole_key(files: Files, manifest: Manifest, name: str, rows: int) -> str:
@@ -96,11 +87,7 @@ def pack_place(name: str, commit_number: int) -> str:
 
 
 def sealed_size(info: ArrayInfo) -> int:
-    return _SEAL_BYTES + len(Accumulator(info).to_bytes())
-
-
-def is_sealed(key: str, data: bytes) -> bool:
-    return data == _sealed(key, data[_SEAL_BYTES:])
+    return kept.SEAL_BYTES + len(Accumulator(info).to_bytes())
 
 
 def _reads(store: Store, name: str, key: str, end: int) -> Iterator[Callable[[int], bytes | None]]:
@@ -131,7 +118,3 @@ def _store_folder(store: Store, name: str) -> Path | None:
             if all(s.st_uid == os.geteuid() and s.st_mode & stat.S_IWUSR for s in statuses):
                 return folder / _COMPUTED
     return None
-
-
-def _sealed(key: str, payload: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + payload).digest() + payload

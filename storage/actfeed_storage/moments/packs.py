@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+from actfeed_storage.derived.kept import is_sealed
 from actfeed_storage.files import Files
 from actfeed_storage.history import History
 from actfeed_storage.manifest import PAGE_COMMITS, Manifest
 from actfeed_storage.moments.cache import (
     gathered_place,
-    is_sealed,
     pack_place,
     sealed_size,
     whole_key,

@@ -14,11 +14,11 @@ _ROUNDS = 6
 _PIECE = 1 << 14  # Keeps a round's temporaries in the processor's cache.
 
 
-def derive_key(*parts: int) -> int:
+def derive_key(*numbers: int) -> int:
     """One key from several numbers. They are mixed, so (seed 1, epoch 0) is not (0, 1)."""
     key = np.zeros(1, np.uint64)
-    for part in parts:
-        key = mix((key + GOLDEN) ^ np.uint64(part % (1 << 64)))
+    for number in numbers:
+        key = mix((key + GOLDEN) ^ np.uint64(number % (1 << 64)))
     return int(key[0])
 
 

@@ -121,10 +121,10 @@ class RowOrder:
             return Batches(self._selection.select(ranks), ends)
         ids = np.empty(ends[-1], np.int64)
         for window in range(self._window_of(first), self._window_of(stop - 1) + 1):
-            part = slice(
+            some = slice(
                 max(0, self._window_start(window) - first), self._window_start(window + 1) - first
             )
-            spans = _Spans(starts[part], sizes[part], lows[part], counts[part], ends[:-1][part])
+            spans = _Spans(starts[some], sizes[some], lows[some], counts[some], ends[:-1][some])
             self._fill_window(ids, self._shuffle, epoch, window, spans)
         return Batches(ids, ends)
 

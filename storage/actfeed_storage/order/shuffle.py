@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.base.arguments import MAX_COUNT
-from actfeed_storage.base.arguments import whole_number as whole_number
+from actfeed_storage.base.arguments import MAX_COUNT, whole_number
 
 DEFAULT_LANES = 8
 MAX_LANES = 1024

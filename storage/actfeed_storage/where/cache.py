@@ -36,8 +36,9 @@ def kept_where(
         return evaluate_where(store, expression, rows, progress, options)
 
     def known() -> Selection | None:
-        # Ids are the form only where they take less than a bit a row.
-        data = kept.recall(LocalFiles(folder), key, key, _FORM_BYTES + rows // 8 + 8)
+        # No form takes more than a bit a row, and the daemon has reserved memory for no more.
+        most = kept.SEAL_BYTES + _FORM_BYTES + rows // 8 + 8
+        data = kept.recall(key, lambda: LocalFiles(folder).open_anew(key).read_all(most))
         if data is None:
             return None
         with contextlib.suppress(OSError):

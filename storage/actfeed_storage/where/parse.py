@@ -102,11 +102,11 @@ class _Parser:
             elif level > _COMPARE:
                 node = self._arithmetic(node, level)
             else:
-                op, parts = self._next.text, [self._checked_condition(node, first)]
+                op, terms = self._next.text, [self._checked_condition(node, first)]
                 while self._accept(op):
-                    parts.append(self._condition(level + 1))
-                    _limit(len(parts), MAX_TERMS, "terms")
-                node = Node(op, "bool", tuple(parts))
+                    terms.append(self._condition(level + 1))
+                    _limit(len(terms), MAX_TERMS, "terms")
+                node = Node(op, "bool", tuple(terms))
         self._nesting -= 1
         return node
 
@@ -191,7 +191,7 @@ class _Parser:
                     f"the filter names {name!r}, whose rows have shape {list(info.row_shape)}, "
                     f"but it needs one number a row; {remedy}"
                 )
-            if not all(part.isalnum() for part in "".join(names) if part not in "._"):
+            if not all(letter.isalnum() for letter in "".join(names) if letter not in "._"):
                 remedy += " (put a name with spaces or signs in `backquotes`)"
             raise NotFoundError(f"the filter names {name[:200]!r}, which the store lacks; {remedy}")
         self.columns[name] = info

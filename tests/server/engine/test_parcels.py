@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from actfeed_server.engine.parcels import Parcel
 from actfeed_server.engine.pinned import Output
-from actfeed_storage.store import ArrayInfo
+from actfeed_storage.format.arrays import ArrayInfo
 
 
 @given(st.integers(0, 40), st.integers(0, 300), st.none() | st.integers(0, 90))
