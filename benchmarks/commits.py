@@ -12,7 +12,7 @@ import numpy as np
 
 import actfeed
 from actfeed_proto.v1 import actfeed_pb2 as pb
-from actfeed_storage.opening import open_store
+from actfeed_storage.read.opening import open_store
 from benchmarks.harness import DATA, in_turns
 from benchmarks.report import Result, at_most, show
 from tests.daemons import DaemonProcess

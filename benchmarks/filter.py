@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 import actfeed
-from actfeed_storage.opening import open_store
-from actfeed_storage.where import evaluate_where, where_bytes
+from actfeed_storage.derived.where import evaluate_where, where_bytes
+from actfeed_storage.read.opening import open_store
 from benchmarks.report import Result, at_most, show
 
 SECONDS = 5.0

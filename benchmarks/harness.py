@@ -15,7 +15,7 @@ import psutil
 import torch
 
 import actfeed
-from actfeed_storage.opening import open_store
+from actfeed_storage.read.opening import open_store
 
 DATA = Path(os.environ.get("BENCH_DATA", Path(__file__).parent.parent / "build" / "bench"))
 """Stores are kept here between runs. Point BENCH_DATA at the disk to be measured."""

@@ -6,8 +6,8 @@ This is arithmetic on the order alone, so the figures are the same on every mach
 from actfeed_storage.format.arrays import ArrayInfo, default_shuffle
 from actfeed_storage.order.mixing import stretch_mixing
 from actfeed_storage.order.rows import RowOrder
+from actfeed_storage.order.selection import Prefix
 from actfeed_storage.order.shuffle import Window, resolve_shuffle
-from actfeed_storage.selection import Prefix
 from benchmarks.report import Result, at_least, show
 
 BATCH_SIZE = 4096

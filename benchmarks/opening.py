@@ -18,8 +18,8 @@ import numpy as np
 import zarr
 
 import actfeed
-from actfeed_storage.local_files import SETTLED_SECONDS
-from actfeed_storage.opening import open_store
+from actfeed_storage.io.local_files import SETTLED_SECONDS
+from actfeed_storage.read.opening import open_store
 from benchmarks.harness import DATA
 from benchmarks.report import Result, at_most, show
 from tests.daemons import DaemonProcess, metric

@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 import actfeed
-from actfeed_storage.opening import open_store
+from actfeed_storage.read.opening import open_store
 from benchmarks.cold import MEMORY, cold_store
 from benchmarks.harness import BATCH, DATA, drop_page_cache, in_turns, spelled_ids
 from benchmarks.report import Result, at_most, show

@@ -29,8 +29,8 @@ import numpy as np
 import actfeed
 from actfeed_cli.scrape import scrape
 from actfeed_proto.errors import ActfeedWarning
+from actfeed_storage.base.sizes import format_size, parse_size
 from actfeed_storage.order.shuffle import Shuffle
-from actfeed_storage.sizes import format_size, parse_size
 from benchmarks.report import Result, at_least, at_most, show
 from tests.daemons import DaemonProcess
 from tests.support import rows_for, write_store

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import actfeed
-from actfeed_storage.dtypes import Array
+from actfeed_storage.base.dtypes import Array
 from actfeed_storage.write.bulk import Job, write_job
 from actfeed_storage.write.rows import WriteOptions
 from benchmarks.report import Result, at_least, show

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from actfeed_server.app.daemon import Daemon
 from actfeed_server.app.settings import Settings
-from actfeed_storage.sizes import parse_size
+from actfeed_storage.base.sizes import parse_size
 
 
 def serve(stores, memory="256MiB", **settings):

@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
-from actfeed_storage.opening import open_store
+from actfeed_storage.read.opening import open_store
 
 PAD, BOS, EOS, UNK = range(4)
 WORDS = ["<pad>", "<s>", "</s>", "<unk>", "café", *(f"w{n}" for n in range(5, 50))]

@@ -8,7 +8,7 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from actfeed_storage.sizes import parse_size
+from actfeed_storage.base.sizes import parse_size
 from benchmarks.harness import DATA
 from benchmarks.peers.contenders import contenders
 from benchmarks.peers.environments import ROOT

@@ -8,7 +8,7 @@ import typer
 from actfeed_cli.terminal import complain, printable, progress_bar
 
 if TYPE_CHECKING:
-    from actfeed_storage.importers.task import Task
+    from actfeed_storage.tools.importers.task import Task
 
 Destination = Annotated[str, typer.Argument(metavar="DST", help="The folder of the new store.")]
 
@@ -25,8 +25,8 @@ def start_task(
 ) -> "Task":
     """Under torchrun this joins the other ranks, and only rank 0 reports."""
     from actfeed._torch.team import current_team
-    from actfeed_storage.importers.task import Task
     from actfeed_storage.io.durable import local_root
+    from actfeed_storage.tools.importers.task import Task
     from actfeed_storage.write.rows import WriteOptions
 
     options = WriteOptions(
@@ -50,7 +50,7 @@ def start_task(
 
 def summarise(task: "Task") -> None:
     from actfeed_storage.base.arguments import listing
-    from actfeed_storage.opening import open_store
+    from actfeed_storage.read.opening import open_store
 
     if task.team.rank == 0:
         store = open_store(task.root)

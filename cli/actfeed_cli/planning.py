@@ -16,12 +16,12 @@ from actfeed_server.engine.spec import FeedSpec
 from actfeed_server.engine.uploads import Uploads
 from actfeed_server.memory.budget import Budget
 from actfeed_server.memory.results import Progress, ResultCache
-from actfeed_storage.dtypes import Ids
-from actfeed_storage.extras import import_extra
-from actfeed_storage.opening import open_store
+from actfeed_storage.base.dtypes import Ids
+from actfeed_storage.base.extras import import_extra
 from actfeed_storage.order.mixing import Mixing, distinct_by_window, spread, stretch_mixing
 from actfeed_storage.order.rows import RowOrder
 from actfeed_storage.order.shuffle import Shuffle, shuffle_to_fields
+from actfeed_storage.read.opening import open_store
 from actfeed_storage.read.take import chunk_groups, take
 
 _DOCUMENT_WINDOWS, _DOCUMENT_BATCHES = 8, 2  # Each row of these batches costs a small read.

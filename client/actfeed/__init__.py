@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from actfeed._torch.pieces import Pieces
     from actfeed._write.column import add_column
     from actfeed._write.writer import Writer
-    from actfeed_storage.moments.accumulator import Moments
+    from actfeed_storage.derived.moments.accumulator import Moments
     from actfeed_storage.order.shuffle import Window
 
 _MODULES = {
@@ -30,7 +30,7 @@ _MODULES = {
     "Factors": "actfeed._torch.factors",
     "Feed": "actfeed._torch.feed",
     "Mixture": "actfeed._torch.mixture",
-    "Moments": "actfeed_storage.moments.accumulator",
+    "Moments": "actfeed_storage.derived.moments.accumulator",
     "Pieces": "actfeed._torch.pieces",
     "TLS": "actfeed._remote.credentials",
     "TensorBuffer": "actfeed._torch.buffer",

@@ -9,8 +9,8 @@ import numpy as np
 
 from actfeed_proto.errors import NotFoundError
 from actfeed_proto.spelling import option
-from actfeed_storage.dtypes import Ids
-from actfeed_storage.extras import import_extra
+from actfeed_storage.base.dtypes import Ids
+from actfeed_storage.base.extras import import_extra
 
 
 def load_tokenizer(

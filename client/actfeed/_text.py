@@ -17,11 +17,11 @@ from actfeed._hub import disputed_ids, load_tokenizer, origin
 from actfeed._remote.feed import RemoteFeed
 from actfeed_proto.errors import InvalidArgumentError, MismatchError, NotFoundError
 from actfeed_proto.v1 import actfeed_pb2 as pb
-from actfeed_storage.convert.rows import SOURCE_ROW
-from actfeed_storage.dtypes import Array, Ids
-from actfeed_storage.opening import open_store
+from actfeed_storage.base.dtypes import Array, Ids
+from actfeed_storage.order.selection import checked_ids
+from actfeed_storage.read.opening import open_store
 from actfeed_storage.read.take import take_rows
-from actfeed_storage.selection import checked_ids
+from actfeed_storage.tools.convert.rows import SOURCE_ROW
 
 if TYPE_CHECKING:
     from actfeed._torch.aligned import Aligned

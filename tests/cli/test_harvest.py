@@ -7,7 +7,7 @@ import sys
 import datasets
 import pytest
 
-from actfeed_storage.opening import open_store
+from actfeed_storage.read.opening import open_store
 from tests.ranks import LOOPBACK
 from tests.support import run_cli
 from tests.tiny_models import (
@@ -30,7 +30,7 @@ import os, signal, socket, sys
 from transformers import AutoConfig, AutoTokenizer, GPT2LMHeadModel
 import actfeed
 from actfeed_cli.main import main
-from actfeed_storage.opening import open_store
+from actfeed_storage.read.opening import open_store
 
 _, model, _, hook, _, path, *_, text = sys.argv[1:]
 

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from actfeed_storage.opening import open_store
+from actfeed_storage.read.opening import open_store
 from tests.support import rows_for, run_cli, write_store
 
 LAYOUT = ("--chunk-rows", 8, "--shard-rows", 64)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import actfeed
-from actfeed_storage.moments import compute_moments
-from actfeed_storage.opening import open_store
-from actfeed_storage.selection import Prefix
+from actfeed_storage.derived.moments import compute_moments
+from actfeed_storage.order.selection import Prefix
+from actfeed_storage.read.opening import open_store
 from tests.support import run_cli
 
 

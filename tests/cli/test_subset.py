@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from actfeed_storage.opening import open_store
-from actfeed_storage.subsets import list_subsets, load_subset
+from actfeed_storage.derived.subsets import list_subsets, load_subset
+from actfeed_storage.read.opening import open_store
 from tests.support import run_cli, write_store
 
 

@@ -3,8 +3,8 @@ import os
 import pytest
 import zarr
 
-from actfeed_storage.opening import open_store
-from actfeed_storage.subsets import subset_info
+from actfeed_storage.derived.subsets import subset_info
+from actfeed_storage.read.opening import open_store
 from tests.storage.zarrs import numbered, write_array
 from tests.support import run_cli, write_store
 

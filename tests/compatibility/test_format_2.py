@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import actfeed
-from actfeed_storage.moments import cached_moments
-from actfeed_storage.opening import open_store
-from actfeed_storage.selection import Prefix
+from actfeed_storage.derived.moments import cached_moments
+from actfeed_storage.order.selection import Prefix
+from actfeed_storage.read.opening import open_store
 from tests.daemons import serve
 from tests.support import run_cli
 

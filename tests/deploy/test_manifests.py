@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from actfeed_server.app.config import load_options, settings_from
 from actfeed_server.app.security import check_exposure
-from actfeed_storage.sizes import parse_size
+from actfeed_storage.base.sizes import parse_size
 from tests.daemons import serve
 from tests.deploy.tools import DEPLOY, output
 

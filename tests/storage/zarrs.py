@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 import zarr
 
-from actfeed_storage.opening import ReadOptions, open_store
+from actfeed_storage.read.opening import ReadOptions, open_store
 
 
 def numbered(shape, dtype="f4"):

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from actfeed_storage.opening import open_store
+from actfeed_storage.read.opening import open_store
 from tests.support import run_cli
 
 os.environ.setdefault("WANDB_MODE", "disabled")

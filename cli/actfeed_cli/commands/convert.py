@@ -48,9 +48,9 @@ def command(
 
     Run the same command again to resume. Under torchrun the ranks share the work.
     """
-    from actfeed_storage.convert.converting import Conversion, convert_store
-    from actfeed_storage.opening import ReadOptions
-    from actfeed_storage.sizes import parse_size
+    from actfeed_storage.base.sizes import parse_size
+    from actfeed_storage.read.opening import ReadOptions
+    from actfeed_storage.tools.convert.converting import Conversion, convert_store
 
     if not shuffle and (seed is not None or scratch is not None):
         raise InvalidArgumentError("--seed and --scratch apply to a shuffle; add --shuffle")

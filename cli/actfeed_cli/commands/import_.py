@@ -65,8 +65,8 @@ def command(
     Activault. Run the same command again to resume. Under torchrun the ranks share the work.
     """
     from actfeed._torch.files import load_torch_file
-    from actfeed_storage.importers.importing import import_store
-    from actfeed_storage.importers.source import Join, Settings
+    from actfeed_storage.tools.importers.importing import import_store
+    from actfeed_storage.tools.importers.inputs import Join, Settings
 
     task = copying.start_task(
         destination,

@@ -11,7 +11,7 @@ from actfeed_cli.terminal import complain, console, printable, table
 from actfeed_proto.errors import CorruptDataError, Error
 
 if TYPE_CHECKING:
-    from actfeed_storage.store import Store
+    from actfeed_storage.read.store import Store
 
 Facts = dict[str, Any]
 
@@ -23,7 +23,7 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show a store's arrays, subsets and provenance, without scanning its rows."""
-    from actfeed_storage.opening import open_store
+    from actfeed_storage.read.opening import open_store
 
     facts = _store_facts(open_store(store))
     if as_json:
@@ -33,7 +33,7 @@ def command(
 
 
 def _store_facts(store: "Store") -> Facts:
-    from actfeed_storage.subsets import list_subsets
+    from actfeed_storage.derived.subsets import list_subsets
 
     arrays, unreadable = [], {}
     for name in (*store.arrays, *store.left_out):
@@ -64,8 +64,8 @@ def _store_facts(store: "Store") -> Facts:
 
 
 def _array_facts(store: "Store", name: str) -> Facts:
-    from actfeed_storage.moments import cached_moments
-    from actfeed_storage.selection import Prefix
+    from actfeed_storage.derived.moments import cached_moments
+    from actfeed_storage.order.selection import Prefix
 
     info, rows = store.array(name), store.rows
     known = cached_moments(store, name, rows, Prefix(rows)) if info.is_activation else None
@@ -83,7 +83,7 @@ def _array_facts(store: "Store", name: str) -> Facts:
 
 
 def _show(facts: Facts) -> None:
-    from actfeed_storage.sizes import format_size
+    from actfeed_storage.base.sizes import format_size
 
     out = console()
     rows, shuffle = facts["rows"], facts["shuffle"]

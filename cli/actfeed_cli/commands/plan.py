@@ -46,7 +46,8 @@ def command(
     from actfeed_cli.planning import Plan
     from actfeed_server.engine.spec import FeedSpec, OutputSpec
     from actfeed_storage.base.arguments import whole_number
-    from actfeed_storage.sizes import default_budget, parse_size
+    from actfeed_storage.base.host_memory import default_budget
+    from actfeed_storage.base.sizes import parse_size
 
     spec = FeedSpec(
         store=store,
@@ -72,7 +73,7 @@ def command(
 
 
 def _show(facts: dict[str, Any]) -> None:
-    from actfeed_storage.sizes import format_size
+    from actfeed_storage.base.sizes import format_size
 
     size = {key: format_size(facts[key]) for key in facts if key.endswith(("memory", "bytes"))}
     lines = [

@@ -24,9 +24,9 @@ def command(
 
     The subset keeps its rows when the store grows. `actfeed info` lists a store's subsets.
     """
-    from actfeed_storage.opening import open_store
-    from actfeed_storage.subsets import check_new_subset, delete_subset, save_subset
-    from actfeed_storage.where import evaluate_where, where_key
+    from actfeed_storage.derived.subsets import check_new_subset, delete_subset, save_subset
+    from actfeed_storage.derived.where import evaluate_where, where_key
+    from actfeed_storage.read.opening import open_store
 
     if delete == (where is not None):
         raise InvalidArgumentError("give either --where to make the subset, or --delete")

@@ -61,7 +61,7 @@ def command(
 
 
 def _view(address: str, activity: "Activity") -> Group:
-    from actfeed_storage.sizes import format_size
+    from actfeed_storage.base.sizes import format_size
 
     used = activity.memory_used_bytes
     uses = ", ".join(f"{use} {format_size(count)}" for use, count in used.items())

@@ -49,7 +49,7 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Time a doubling range of batch sizes, and recommend one."""
-    from actfeed_storage.sizes import format_size
+    from actfeed_storage.base.sizes import format_size
 
     bar = progress_bar("Timing batch sizes", hidden=not sys.stderr.isatty())
     with _daemon_errors_with_flags(), bar as progress:

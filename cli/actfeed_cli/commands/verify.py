@@ -17,9 +17,9 @@ def command(
 
     Exits with status 1 if anything is bad.
     """
-    from actfeed_storage.advice import idle_fill
-    from actfeed_storage.opening import ReadOptions, open_store
-    from actfeed_storage.verify import verify
+    from actfeed_storage.read.advice import idle_fill
+    from actfeed_storage.read.opening import ReadOptions, open_store
+    from actfeed_storage.tools.verify import verify
 
     opened = open_store(store, ReadOptions(missing_chunks.value, direct_io=True))
     if missing_chunks.value == "fill" and opened.has_commits:

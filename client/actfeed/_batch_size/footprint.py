@@ -18,7 +18,7 @@ from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
 from actfeed_proto.wire import SPARE_SLOTS
 from actfeed_storage.base.arguments import whole_number
-from actfeed_storage.dtypes import DTYPES
+from actfeed_storage.base.dtypes import DTYPES
 
 _IN_HAND = 2  # A loop still holds its last batch while it takes the next.
 _UNRELEASED = 2  # A dropped batch is not reused until the GPU has finished the steps that read it.

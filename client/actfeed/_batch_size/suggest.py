@@ -15,7 +15,8 @@ from actfeed._core.steps import source_of
 from actfeed._torch.team import current_team
 from actfeed_proto.errors import InvalidArgumentError, LimitError
 from actfeed_storage.base.arguments import whole_number
-from actfeed_storage.sizes import available_memory, format_size
+from actfeed_storage.base.host_memory import available_memory
+from actfeed_storage.base.sizes import format_size
 from actfeed_storage.write.team import ALONE
 
 

@@ -18,7 +18,8 @@ from actfeed._core.steps import source_of
 from actfeed._torch.feed import Feed
 from actfeed_proto.errors import InvalidArgumentError, LimitError
 from actfeed_proto.spelling import option
-from actfeed_storage.sizes import available_memory, format_size, parse_size
+from actfeed_storage.base.host_memory import available_memory
+from actfeed_storage.base.sizes import format_size, parse_size
 
 Step = Callable[[Any], object]
 

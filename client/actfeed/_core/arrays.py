@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.dtypes import DTYPES, Array, bits_name
+from actfeed_storage.base.dtypes import DTYPES, Array, bits_name
 
 
 def to_numpy(values: Any, what: str) -> Array:

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.dtypes import Array, Ids
-from actfeed_storage.moments import Moments
+from actfeed_storage.base.dtypes import Array, Ids
+from actfeed_storage.derived.moments import Moments
 
 
 def counts(weights: Any, sources: int, batch_size: int) -> tuple[int, ...]:

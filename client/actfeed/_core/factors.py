@@ -12,9 +12,9 @@ from actfeed._remote.feed import RemoteFeed
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_storage.base.arguments import listing
-from actfeed_storage.dtypes import DTYPES, Array
-from actfeed_storage.moments import Moments
-from actfeed_storage.selection import Prefix
+from actfeed_storage.base.dtypes import DTYPES, Array
+from actfeed_storage.derived.moments import Moments
+from actfeed_storage.order.selection import Prefix
 
 MODES = ("unit_mean_squared_norm", "mean_norm_sqrt_d", "standardize")
 

@@ -18,9 +18,9 @@ from actfeed._core.store import StoreSource
 from actfeed._remote.receiver import StreamOptions
 from actfeed_proto.errors import MismatchError
 from actfeed_storage.base.arguments import listing
-from actfeed_storage.dtypes import Ids
+from actfeed_storage.base.dtypes import Ids
+from actfeed_storage.base.user_cache import user_cache_folder
 from actfeed_storage.order.rows import WHOLE, Position
-from actfeed_storage.user_cache import user_cache_folder
 
 logger = logging.getLogger("actfeed")
 

@@ -18,7 +18,7 @@ from actfeed._core.zip import ZipSource, open_zip
 from actfeed._remote.receiver import Caller, item_lengths_at
 from actfeed_proto.errors import InvalidArgumentError, MismatchError
 from actfeed_storage.base.arguments import whole_number
-from actfeed_storage.dtypes import Ids
+from actfeed_storage.base.dtypes import Ids
 from actfeed_storage.order.permutation import derive_key
 from actfeed_storage.order.rows import Position, Share
 

@@ -14,8 +14,14 @@ from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_proto.wire import shuffle_message
+from actfeed_storage.order.selection import (
+    Prefix,
+    Selection,
+    from_user,
+    intersect,
+    refuse_integer_mask,
+)
 from actfeed_storage.order.shuffle import Shuffle, shuffle_to_fields
-from actfeed_storage.selection import Prefix, Selection, from_user, intersect, refuse_integer_mask
 
 Arrays = str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
 COORDS = "coords"

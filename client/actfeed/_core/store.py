@@ -22,13 +22,13 @@ from actfeed._remote.receiver import Caller, Receiver, StreamOptions, Tally
 from actfeed._remote.replicas import Replicas
 from actfeed_proto.errors import InvalidArgumentError, NotFoundError
 from actfeed_storage.base.arguments import listing, whole_number
-from actfeed_storage.dtypes import Array, Ids
+from actfeed_storage.base.dtypes import Array, Ids
+from actfeed_storage.base.sizes import parse_size
+from actfeed_storage.derived.moments import Moments
 from actfeed_storage.format.arrays import ROW_ID
-from actfeed_storage.moments import Moments
 from actfeed_storage.order.rows import Position, Share
+from actfeed_storage.order.selection import checked_ids
 from actfeed_storage.order.shuffle import Shuffle, checked_shuffle
-from actfeed_storage.selection import checked_ids
-from actfeed_storage.sizes import parse_size
 
 logger = logging.getLogger("actfeed")
 

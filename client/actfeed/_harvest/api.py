@@ -19,7 +19,7 @@ from actfeed._harvest.tokens import Splitter, spill
 from actfeed._hub import load_tokenizer, origin
 from actfeed._torch.team import current_team
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.dtypes import float_name
+from actfeed_storage.base.dtypes import float_name
 from actfeed_storage.io.durable import local_root
 from actfeed_storage.write.bulk import write_job
 from actfeed_storage.write.rows import WriteOptions

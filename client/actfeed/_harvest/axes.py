@@ -16,7 +16,7 @@ import torch
 from actfeed._core.arguments import warn
 from actfeed._harvest.hooks import Hook
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.dtypes import Array, Ids
+from actfeed_storage.base.dtypes import Array, Ids
 
 T = TypeVar("T")
 Values = dict[str, torch.Tensor]

@@ -12,7 +12,7 @@ from actfeed._harvest.axes import Values, find_text_axes
 from actfeed._harvest.hooks import Hook, ToRows, capture, copied
 from actfeed._harvest.models import input_device
 from actfeed._harvest.tokens import Sequences, Splitter
-from actfeed_storage.dtypes import Array, Ids
+from actfeed_storage.base.dtypes import Array, Ids
 
 
 class Batch(NamedTuple):

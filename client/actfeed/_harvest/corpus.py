@@ -16,10 +16,10 @@ from actfeed._harvest.vocabulary import RECORD, recorded_tokenizer, tokenizer_be
 from actfeed_proto.errors import InvalidArgumentError, NotFoundError
 from actfeed_proto.spelling import option
 from actfeed_storage.base.arguments import listing
-from actfeed_storage.dtypes import Array
-from actfeed_storage.extras import import_extra
-from actfeed_storage.importers import masks
-from actfeed_storage.importers.files import natural_order
+from actfeed_storage.base.dtypes import Array
+from actfeed_storage.base.extras import import_extra
+from actfeed_storage.tools.importers import masks
+from actfeed_storage.tools.importers.files import natural_order
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

@@ -11,7 +11,7 @@ import torch
 
 from actfeed_proto.errors import InvalidArgumentError, NotFoundError
 from actfeed_storage.base.arguments import listing
-from actfeed_storage.manifest import check_array_name
+from actfeed_storage.format.manifest import check_array_name
 
 _COLUMNS = ("token", "doc", "position", "special")
 

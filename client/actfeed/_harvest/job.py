@@ -14,7 +14,7 @@ from actfeed._harvest.hooks import Hook, norm_columns
 from actfeed._harvest.settings import Settings
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
-from actfeed_storage.dtypes import Array
+from actfeed_storage.base.dtypes import Array
 from actfeed_storage.write.bulk import Job
 
 _Pending = Callable[[], dict[str, Array]]

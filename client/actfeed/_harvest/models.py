@@ -11,8 +11,8 @@ from actfeed._core.arrays import to_numpy
 from actfeed._hub import loading
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
-from actfeed_storage.dtypes import DTYPES, float_name
-from actfeed_storage.extras import import_extra
+from actfeed_storage.base.dtypes import DTYPES, float_name
+from actfeed_storage.base.extras import import_extra
 
 if TYPE_CHECKING:
     import torch

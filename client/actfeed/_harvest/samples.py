@@ -19,8 +19,8 @@ from actfeed._harvest.hooks import Hook, capture, copied
 from actfeed._harvest.models import input_device, raw_bytes
 from actfeed._harvest.settings import Settings
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.dtypes import Array, Ids
-from actfeed_storage.importers import masks
+from actfeed_storage.base.dtypes import Array, Ids
+from actfeed_storage.tools.importers import masks
 
 _DIGESTED_SAMPLES = 16
 _SEARCHED_SAMPLES = 256

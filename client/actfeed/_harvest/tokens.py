@@ -15,7 +15,7 @@ from actfeed._harvest.settings import Settings
 from actfeed._hub import disputed_ids, load_tokenizer, origin
 from actfeed_proto.errors import InvalidArgumentError, MismatchError, NotFoundError
 from actfeed_proto.spelling import option
-from actfeed_storage.dtypes import Array, Ids
+from actfeed_storage.base.dtypes import Array, Ids
 from actfeed_storage.io.durable import writing
 
 _DEFAULT_CONTEXT = 1024

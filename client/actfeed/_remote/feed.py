@@ -14,9 +14,9 @@ from actfeed._remote.replicas import Replicas, Stop
 from actfeed_proto.errors import SubsetMissingError, UnavailableError
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_proto.wire import FRAME_BYTES
-from actfeed_storage.dtypes import DTYPES, Array, Ids
-from actfeed_storage.moments import Moments
-from actfeed_storage.selection import Prefix, Selection
+from actfeed_storage.base.dtypes import DTYPES, Array, Ids
+from actfeed_storage.derived.moments import Moments
+from actfeed_storage.order.selection import Prefix, Selection
 
 T = TypeVar("T")
 

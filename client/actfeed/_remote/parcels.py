@@ -10,7 +10,7 @@ import numpy as np
 from actfeed._remote.link import Replies
 from actfeed_proto.errors import UnavailableError
 from actfeed_proto.v1 import actfeed_pb2 as pb
-from actfeed_storage.dtypes import DTYPES, Array, Bytes, Ids
+from actfeed_storage.base.dtypes import DTYPES, Array, Bytes, Ids
 
 
 class Buffers:

@@ -10,7 +10,7 @@ from actfeed._remote import rendezvous
 from actfeed._remote.rendezvous import Run
 from actfeed._remote.tether import TICK_SECONDS, Tether
 from actfeed_proto.errors import UnavailableError
-from actfeed_storage.sizes import default_budget
+from actfeed_storage.base.host_memory import default_budget
 
 _START_SECONDS = 120.0
 _ANSWER_SECONDS = 10.0  # A daemon that is silent for this long is frozen, and is replaced.

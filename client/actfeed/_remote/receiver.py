@@ -20,7 +20,7 @@ from actfeed_proto.errors import Error, InvalidArgumentError, UnavailableError
 from actfeed_proto.status import IdleError
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_proto.wire import SPARE_SLOTS
-from actfeed_storage.dtypes import Array, Bytes, Ids
+from actfeed_storage.base.dtypes import Array, Bytes, Ids
 from actfeed_storage.format.arrays import ROW_ID
 from actfeed_storage.order.rows import WHOLE, Position, Share
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from actfeed_proto import local
-from actfeed_storage.buckets import SCHEMES
+from actfeed_storage.io.buckets import SCHEMES
 
 SUPPORTED = local.SUPPORTED
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from actfeed_proto import local
 from actfeed_proto.v1 import actfeed_pb2 as pb
-from actfeed_storage.dtypes import Bytes
+from actfeed_storage.base.dtypes import Bytes
 
 _HANDOVER_SECONDS = 10.0
 _MAX_RETIRED = 32

@@ -10,7 +10,7 @@ from actfeed._core.arrays import to_numpy
 from actfeed._core.source import Epoch
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.base.arguments import whole_number
-from actfeed_storage.selection import user_ids
+from actfeed_storage.order.selection import user_ids
 
 
 class TensorBuffer:

@@ -13,7 +13,7 @@ from actfeed._torch.device import Mover
 from actfeed._torch.factors import tensor_factors
 from actfeed._torch.scaling import Scaling
 from actfeed._torch.tensors import to_torch
-from actfeed_storage.dtypes import Array, Ids
+from actfeed_storage.base.dtypes import Array, Ids
 
 NeighborMaps = Sequence[Mapping[str, Any]]
 

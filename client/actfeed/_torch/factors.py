@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from actfeed._core.factors import NumpyFactors
-from actfeed_storage.moments import Moments
+from actfeed_storage.derived.moments import Moments
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from actfeed._torch.dataset import Dataset
 from actfeed._torch.device import hand_over
 from actfeed._torch.factors import Factors, tensor_factors
 from actfeed._torch.opening import TensorOpener
-from actfeed_storage.moments import Moments
+from actfeed_storage.derived.moments import Moments
 from actfeed_storage.order.shuffle import Shuffle
 
 

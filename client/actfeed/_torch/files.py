@@ -9,7 +9,7 @@ from pathlib import Path
 
 from actfeed._core.arrays import to_numpy
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.importers.files import UNNAMED, Entries, by_name
+from actfeed_storage.tools.importers.files import UNNAMED, Entries, by_name
 
 _ZIP_MAGIC = b"PK\x03\x04"
 

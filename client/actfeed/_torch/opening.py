@@ -18,7 +18,7 @@ from actfeed._torch.ranks import resolve_ranks
 from actfeed._torch.run import this_run
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.base.arguments import listing
-from actfeed_storage.dtypes import float_name
+from actfeed_storage.base.dtypes import float_name
 from actfeed_storage.order.rows import Share
 
 _CORE_ARGUMENTS = inspect.signature(open_source).parameters.keys() - {"ranks", "share"}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError, UnavailableError
-from actfeed_storage.dtypes import Array
+from actfeed_storage.base.dtypes import Array
 from actfeed_storage.write.team import ALONE, Team
 
 if TYPE_CHECKING:

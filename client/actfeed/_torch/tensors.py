@@ -2,7 +2,7 @@
 
 import torch
 
-from actfeed_storage.dtypes import Array, bits_name
+from actfeed_storage.base.dtypes import Array, bits_name
 
 
 def to_torch(values: Array) -> torch.Tensor:

@@ -17,7 +17,7 @@ from actfeed._core.arrays import to_numpy
 from actfeed._torch.pieces import as_pieces, boxes
 from actfeed._torch.team import current_team
 from actfeed_proto.errors import InvalidArgumentError, StorageError
-from actfeed_storage.dtypes import Array, float_name
+from actfeed_storage.base.dtypes import Array, float_name
 from actfeed_storage.write.appender import Appender, Given
 from actfeed_storage.write.pieces import LocalPieces, Outline
 from actfeed_storage.write.rows import WriteOptions

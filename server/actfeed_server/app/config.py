@@ -13,8 +13,8 @@ from actfeed_server.app.settings import Settings
 from actfeed_server.engine.folders import is_folder_of_stores
 from actfeed_server.limits import Limits
 from actfeed_server.toml_files import read_toml, refuse_unknown
-from actfeed_storage.opening import ReadOptions, is_url
-from actfeed_storage.sizes import parse_size
+from actfeed_storage.base.sizes import parse_size
+from actfeed_storage.read.opening import ReadOptions, is_url
 
 _PREFIX = "ACTFEED_"
 _DISK_CACHE_BYTES = 64 << 30

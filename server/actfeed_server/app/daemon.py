@@ -22,7 +22,7 @@ from actfeed_server.rpc import standard
 from actfeed_server.rpc.access import Tokens
 from actfeed_server.rpc.rings import RingServer
 from actfeed_server.rpc.service import Service
-from actfeed_storage.files import close_idle_files
+from actfeed_storage.io.files import close_idle_files
 
 logger = logging.getLogger(__name__)
 

@@ -35,7 +35,7 @@ from actfeed_server.app.process import tune_process
 from actfeed_server.app.settings import Settings
 from actfeed_server.limits import Limits
 from actfeed_server.memory.budget import Budget
-from actfeed_storage.files import close_idle_files
+from actfeed_storage.io.files import close_idle_files
 
 _MOST_RANKS = 256  # On one host. Each may open as many streams as a whole daemon allows by default.
 _RECOUNT_SECONDS = 1.0

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from actfeed_server.engine.catalog import Served
 from actfeed_server.limits import Limits
-from actfeed_storage.opening import ReadOptions
-from actfeed_storage.sizes import default_budget
+from actfeed_storage.base.host_memory import default_budget
+from actfeed_storage.read.opening import ReadOptions
 
 DEFAULT_LISTEN = "127.0.0.1:7440"
 DEFAULT_METRICS = "127.0.0.1:7441"

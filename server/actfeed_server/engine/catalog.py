@@ -12,9 +12,9 @@ import cachetools
 
 from actfeed_proto.errors import Error, NotFoundError
 from actfeed_server.engine.folders import find_store, open_confined, store_names
-from actfeed_storage.files import close_idle_files
-from actfeed_storage.opening import ReadOptions, open_store
-from actfeed_storage.store import Store
+from actfeed_storage.io.files import close_idle_files
+from actfeed_storage.read.opening import ReadOptions, open_store
+from actfeed_storage.read.store import Store
 
 logger = logging.getLogger(__name__)
 

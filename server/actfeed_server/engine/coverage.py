@@ -9,9 +9,9 @@ from actfeed_server.engine.feeds import ResolvedFeed
 from actfeed_server.engine.segment import selection_wants
 from actfeed_server.memory.pool import chunk_cost
 from actfeed_storage.order.mixing import sample_rows
+from actfeed_storage.order.selection import Prefix
 from actfeed_storage.order.shuffle import Window, resolved_fields
 from actfeed_storage.read.chunks import ChunkReader
-from actfeed_storage.selection import Prefix
 
 _BLOCKS_IN_CHUNK = 64  # Of a chunk that holds more, this many stand for the rest.
 

@@ -10,7 +10,7 @@ from actfeed_server.engine.segment import Segment
 from actfeed_server.engine.sizing import StreamBuffers
 from actfeed_server.engine.spec import StreamCaller
 from actfeed_server.memory.budget import IDLE_SECONDS, Budget
-from actfeed_storage.dtypes import Bytes
+from actfeed_storage.base.dtypes import Bytes
 from actfeed_storage.order.rows import Batches, Position
 
 _LEAST_PATIENCE_SECONDS = 1.0

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from actfeed_storage.dtypes import Ids
+from actfeed_storage.base.dtypes import Ids
 from actfeed_storage.order.blocks import expand_runs
 from actfeed_storage.order.rows import Batches, Share
 

@@ -15,14 +15,14 @@ from actfeed_server.engine.spec import Caller, FeedSpec, OutputSpec
 from actfeed_server.engine.uploads import Uploads
 from actfeed_server.memory.results import Progress, ResultCache, T
 from actfeed_storage.base.arguments import whole_number
+from actfeed_storage.derived.subsets import load_subset, subset_info
+from actfeed_storage.derived.where import kept_where, where_bytes, where_columns, where_key
 from actfeed_storage.order import ORDER_VERSION
 from actfeed_storage.order.items import ItemOrder, Items, Order
 from actfeed_storage.order.rows import Position, RowOrder
+from actfeed_storage.order.selection import Prefix, Selection, intersect
 from actfeed_storage.order.shuffle import Window, resolve_shuffle, shuffle_to_fields
 from actfeed_storage.read.scan import SERIAL, ScanOptions
-from actfeed_storage.selection import Prefix, Selection, intersect
-from actfeed_storage.subsets import load_subset, subset_info
-from actfeed_storage.where import kept_where, where_bytes, where_columns, where_key
 
 Scanning = Callable[[int], contextlib.AbstractContextManager[ScanOptions]]
 """Lends the threads and the memory for a pass over about so many bytes of the store."""

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from actfeed_proto.errors import AccessDeniedError, StorageUnavailableError
-from actfeed_storage.local_files import Descriptor, LocalFiles, file_mode
-from actfeed_storage.manifest import METADATA
-from actfeed_storage.opening import ReadOptions, store_in
-from actfeed_storage.retries import read_error
-from actfeed_storage.store import Store
+from actfeed_storage.format.manifest import METADATA
+from actfeed_storage.io.local_files import Descriptor, LocalFiles, file_mode
+from actfeed_storage.io.retries import read_error
+from actfeed_storage.read.opening import ReadOptions, store_in
+from actfeed_storage.read.store import Store
 
 _SUFFIX = ".zarr"
 _MARKS = (METADATA, ".zgroup", ".zarray", ".zmetadata")

@@ -15,8 +15,8 @@ from actfeed_server.engine.pinned import PinnedStore
 from actfeed_server.engine.spec import TICK_SECONDS, Caller
 from actfeed_server.memory.chunks import Pinned, Want
 from actfeed_server.memory.pool import map_memory
-from actfeed_storage.dtypes import Bytes, Ids
-from actfeed_storage.files import SECTOR
+from actfeed_storage.base.dtypes import Bytes, Ids
+from actfeed_storage.io.files import SECTOR
 from actfeed_storage.read.chunks import ChunkReader
 from actfeed_storage.read.take import chunk_groups, take
 

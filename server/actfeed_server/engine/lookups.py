@@ -17,10 +17,10 @@ from actfeed_server.engine.segment import Contents, Filler, Listing
 from actfeed_server.engine.spec import Caller, FeedSpec
 from actfeed_server.memory.budget import Budget, Tenant
 from actfeed_server.memory.results import Progress
-from actfeed_storage.dtypes import Bytes, Ids
-from actfeed_storage.moments import Moments, cached_moments, compute_moments, moments_bytes
+from actfeed_storage.base.dtypes import Bytes, Ids
+from actfeed_storage.derived.moments import Moments, cached_moments, compute_moments, moments_bytes
 from actfeed_storage.order.rows import Batches
-from actfeed_storage.selection import checked_ids
+from actfeed_storage.order.selection import checked_ids
 
 _GATHER_BYTES = 16 << 20
 _GATHER_SHARE = 128  # Within the headroom that feeds leave.

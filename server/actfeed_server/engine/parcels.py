@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from actfeed_server.engine.pinned import Output
-from actfeed_storage.dtypes import Bytes, Ids, as_bytes
+from actfeed_storage.base.dtypes import Bytes, Ids, as_bytes
 from actfeed_storage.format.arrays import ROW_ID
 
 ALIGNMENT = 64

@@ -9,7 +9,7 @@ from actfeed_server.engine.catalog import Lineage, Snapshot
 from actfeed_server.engine.spec import FeedSpec, OutputSpec
 from actfeed_storage.format.arrays import ROW_ID, ArrayInfo
 from actfeed_storage.read.chunks import ChunkReader
-from actfeed_storage.store import Store
+from actfeed_storage.read.store import Store
 
 _MAX_ARRAYS = 4096
 _ROW_ID_INFO = ArrayInfo(ROW_ID, "int64", (), 1)

@@ -16,11 +16,11 @@ from actfeed_server.engine.pinned import PinnedStore
 from actfeed_server.memory.budget import Budget, Lease, Tenant
 from actfeed_server.memory.chunks import Want
 from actfeed_server.memory.pool import map_memory
-from actfeed_storage.dtypes import Bytes, Ids
+from actfeed_storage.base.dtypes import Bytes, Ids
 from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.kernels.rows import copy_rows
 from actfeed_storage.order.rows import Batches, Position, Share
-from actfeed_storage.selection import Selection
+from actfeed_storage.order.selection import Selection
 
 Places = NDArray[np.int32]
 CopyOut = Callable[[Ids, Bytes], None]

@@ -6,7 +6,7 @@ from actfeed_server.engine.feeds import ResolvedFeed
 from actfeed_server.engine.loader import Loader
 from actfeed_server.engine.segment import Segment
 from actfeed_server.engine.sizing import fraction, lanes_read, window_rows
-from actfeed_storage.sizes import format_size
+from actfeed_storage.base.sizes import format_size
 
 _REMEDY = (
     "raise --memory (memory= for a feed without a server), or shuffle in a Window of fewer rows"

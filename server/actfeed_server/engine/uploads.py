@@ -11,7 +11,7 @@ from actfeed_proto.errors import InvalidArgumentError, SubsetMissingError
 from actfeed_server.engine.spec import TICK_SECONDS, Caller
 from actfeed_server.memory.budget import Reserve
 from actfeed_server.memory.results import Progress, ResultCache
-from actfeed_storage.selection import Selection, decode
+from actfeed_storage.order.selection import Selection, decode
 
 _START_SECONDS = 2.0  # For a client that was asked for a subset to begin sending it.
 

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from actfeed_server.limits import OverLimitError
 from actfeed_server.memory.chunks import ChunkCache, Pinned, Want
-from actfeed_storage.sizes import format_size
+from actfeed_storage.base.sizes import format_size
 
 IDLE_SECONDS = 10.0
 _HOLD_SECONDS = 0.25  # How long a hold keeps an ended lease from someone who needs its memory.

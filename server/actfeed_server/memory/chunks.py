@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from actfeed_server.memory.pool import Pool, chunk_cost
-from actfeed_storage.dtypes import Ids
+from actfeed_storage.base.dtypes import Ids
 from actfeed_storage.format.arrays import ArrayInfo
 
 

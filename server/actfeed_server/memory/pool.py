@@ -8,7 +8,7 @@ from collections.abc import Hashable
 import numpy as np
 from numpy.typing import NDArray
 
-from actfeed_storage.dtypes import Bytes, Ids
+from actfeed_storage.base.dtypes import Bytes, Ids
 from actfeed_storage.format.arrays import ArrayInfo
 
 _ENTRY_BYTES = 160  # The bookkeeping for one chunk.

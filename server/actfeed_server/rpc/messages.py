@@ -9,13 +9,13 @@ from actfeed_proto.wire import FRAME_BYTES, encode_reply, shuffle_fields, shuffl
 from actfeed_server.engine.feeds import ResolvedFeed
 from actfeed_server.engine.pinned import Output
 from actfeed_server.engine.spec import FeedSpec, OutputSpec, StreamSpec
-from actfeed_storage.dtypes import Bytes
+from actfeed_storage.base.dtypes import Bytes
+from actfeed_storage.derived.moments import Moments
 from actfeed_storage.format.arrays import ArrayInfo
-from actfeed_storage.moments import Moments
 from actfeed_storage.order import ORDER_VERSION
 from actfeed_storage.order.rows import WHOLE, Share
 from actfeed_storage.order.shuffle import shuffle_from_fields, shuffle_to_fields
-from actfeed_storage.store import Store
+from actfeed_storage.read.store import Store
 
 
 def feed_spec(message: pb.FeedSpec) -> FeedSpec:

@@ -17,10 +17,10 @@ from typing import TypeVar
 import numpy as np
 
 from actfeed_proto.errors import Error
-from actfeed_storage.dtypes import Bytes
+from actfeed_storage.base.dtypes import Bytes
+from actfeed_storage.base.user_cache import user_cache_folder
 from actfeed_storage.io.durable import replace_file
-from actfeed_storage.local_files import Descriptor
-from actfeed_storage.user_cache import user_cache_folder
+from actfeed_storage.io.local_files import Descriptor
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]

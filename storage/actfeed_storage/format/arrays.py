@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from actfeed_proto.errors import LimitError
-from actfeed_storage.dtypes import DTYPES, Array, Bytes, is_float
-from actfeed_storage.sizes import format_size
+from actfeed_storage.base.dtypes import DTYPES, Array, Bytes, is_float
+from actfeed_storage.base.sizes import format_size
 
 ROW_ID = "row_id"
 BLOCK_BYTES = 128 << 10

@@ -1,6 +1,6 @@
 """The one loop that copies rows from a table of them."""
 
-from actfeed_storage.dtypes import Bytes, Ids
+from actfeed_storage.base.dtypes import Bytes, Ids
 
 _PIECE_BYTES = 128 << 10  # Small enough to stay in the processor's cache between its two copies.
 

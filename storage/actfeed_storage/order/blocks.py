@@ -5,9 +5,9 @@ from typing import Protocol
 
 import numpy as np
 
-from actfeed_storage.dtypes import Ids
+from actfeed_storage.base.dtypes import Ids
 from actfeed_storage.order.permutation import Permutation
-from actfeed_storage.selection import Prefix, Selection
+from actfeed_storage.order.selection import Prefix, Selection
 
 _BUCKET = 64
 _PIECE = 1 << 17

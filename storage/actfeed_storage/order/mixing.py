@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from actfeed_storage.dtypes import Ids
+from actfeed_storage.base.dtypes import Ids
 from actfeed_storage.order.rows import RowOrder
-from actfeed_storage.selection import Selection
+from actfeed_storage.order.selection import Selection
 
 STRETCH_ROWS = 1024
 """About one sequence: rows that lie this close together are alike."""

@@ -6,8 +6,8 @@ import cachetools
 import numpy as np
 from numpy.typing import NDArray
 
-from actfeed_storage.dtypes import Ids, Words
-from actfeed_storage.hashing import FIRST_FACTOR, GOLDEN, SECOND_FACTOR, mix
+from actfeed_storage.base.dtypes import Ids, Words
+from actfeed_storage.kernels.hashing import FIRST_FACTOR, GOLDEN, SECOND_FACTOR, mix
 
 _TABLE_BITS = 20
 _ROUNDS = 6

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from actfeed_storage.dtypes import Ids
+from actfeed_storage.base.dtypes import Ids
 from actfeed_storage.order import ORDER_VERSION
 from actfeed_storage.order.blocks import (
     BlockSequence,
@@ -16,8 +16,8 @@ from actfeed_storage.order.blocks import (
     sequence_bytes,
 )
 from actfeed_storage.order.permutation import Permutation, derive_key
+from actfeed_storage.order.selection import Selection
 from actfeed_storage.order.shuffle import Shuffle, Window, resolved_fields
-from actfeed_storage.selection import Selection
 
 _ROWS, _BLOCKS, _WINDOW = range(3)  # What a key permutes.
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from actfeed_proto.errors import CorruptDataError
-from actfeed_storage.dtypes import Array, Bytes
+from actfeed_storage.base.dtypes import Array, Bytes
 from actfeed_storage.format.arrays import ArrayInfo
 
 RESTORE = "restore the file from a copy (`actfeed verify` lists every bad chunk)"

@@ -13,8 +13,8 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from actfeed_storage.dtypes import Array, Bytes, Ids
-from actfeed_storage.files import Files
+from actfeed_storage.base.dtypes import Array, Bytes, Ids
+from actfeed_storage.io.files import Files
 from actfeed_storage.read.chunks import ChunkReader
 from actfeed_storage.read.take import pick_rows
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from actfeed_storage.dtypes import Array, Bytes, Ids
+from actfeed_storage.base.dtypes import Array, Bytes, Ids
 from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.kernels.rows import copy_rows
 from actfeed_storage.read.chunks import ChunkReader

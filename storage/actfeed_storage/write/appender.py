@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from actfeed_proto.errors import InvalidArgumentError, MismatchError, StorageError
-from actfeed_storage.dtypes import Array, Ids
-from actfeed_storage.manifest import ITEM_ENDS, Manifest
+from actfeed_storage.base.dtypes import Array, Ids
+from actfeed_storage.format.manifest import ITEM_ENDS, Manifest
 from actfeed_storage.write.assembly import Assembly
 from actfeed_storage.write.background import BackgroundWriter
 from actfeed_storage.write.committer import Committer

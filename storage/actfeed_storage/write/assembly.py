@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from actfeed_proto.errors import StorageError
-from actfeed_storage.dtypes import DTYPES, Array, as_bytes
+from actfeed_storage.base.dtypes import DTYPES, Array, as_bytes
 from actfeed_storage.write.boxes import Box
 from actfeed_storage.write.pieces import LocalPieces, Outline, batches
 from actfeed_storage.write.sink import Sink

@@ -4,8 +4,8 @@ import collections
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 
-from actfeed_storage.dtypes import Array
-from actfeed_storage.manifest import Manifest
+from actfeed_storage.base.dtypes import Array
+from actfeed_storage.format.manifest import Manifest
 from actfeed_storage.write.rows import WriteOptions, checked_rows
 from actfeed_storage.write.shards import Part, ShardWriter
 from actfeed_storage.write.sink import Sink

@@ -10,7 +10,7 @@ import numpy as np
 
 from actfeed_proto.errors import MismatchError, StoreExistsError
 from actfeed_proto.spelling import option
-from actfeed_storage.manifest import ITEM_ENDS, Manifest
+from actfeed_storage.format.manifest import ITEM_ENDS, Manifest
 from actfeed_storage.write.background import BackgroundWriter
 from actfeed_storage.write.committer import Committer
 from actfeed_storage.write.folder import FolderSink

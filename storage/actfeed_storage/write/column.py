@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from actfeed_proto.errors import InvalidArgumentError, NotFoundError, StoreExistsError
-from actfeed_storage.dtypes import Array
+from actfeed_storage.base.dtypes import Array
 from actfeed_storage.format.arrays import ArrayInfo
-from actfeed_storage.manifest import Manifest, check_array_name
+from actfeed_storage.format.manifest import Manifest, check_array_name
 from actfeed_storage.write.committer import Committer
 from actfeed_storage.write.folder import FolderSink
 from actfeed_storage.write.metadata import existing_manifest

@@ -9,8 +9,8 @@ from typing import Any
 
 from actfeed_proto.errors import Error, InvalidArgumentError, StoreExistsError
 from actfeed_storage.format.arrays import ArrayInfo
-from actfeed_storage.layout import Layout
-from actfeed_storage.manifest import ATTRIBUTE, GROUP, ITEM_ENDS, METADATA, Manifest
+from actfeed_storage.format.layout import Layout
+from actfeed_storage.format.manifest import ATTRIBUTE, GROUP, ITEM_ENDS, METADATA, Manifest
 from actfeed_storage.write.metadata import (
     discard_uncommitted,
     existing_manifest,

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from actfeed_storage.dtypes import Array, Bytes, as_bytes
-from actfeed_storage.layout import Layout
+from actfeed_storage.base.dtypes import Array, Bytes, as_bytes
+from actfeed_storage.format.layout import Layout
 
 
 class Encoder:

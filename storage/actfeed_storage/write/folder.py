@@ -8,8 +8,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from actfeed_proto.errors import StorageError
-from actfeed_storage.dtypes import Bytes
-from actfeed_storage.files import skip_bytes
+from actfeed_storage.base.dtypes import Bytes
+from actfeed_storage.format.manifest import ITEM_ENDS
 from actfeed_storage.io.durable import (
     PARTIAL,
     local_root,
@@ -18,8 +18,8 @@ from actfeed_storage.io.durable import (
     sync_folder,
     writing,
 )
-from actfeed_storage.local_files import LocalFiles
-from actfeed_storage.manifest import ITEM_ENDS
+from actfeed_storage.io.files import skip_bytes
+from actfeed_storage.io.local_files import LocalFiles
 from actfeed_storage.write.lock import LOCK_FILE, Fence, WriterLock
 from actfeed_storage.write.sink import Sink, Upload
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.dtypes import DTYPES, Array, Ids
-from actfeed_storage.files import Files, close_idle_files
-from actfeed_storage.manifest import Manifest
-from actfeed_storage.native import NativeStore
+from actfeed_storage.base.dtypes import DTYPES, Array, Ids
+from actfeed_storage.format.manifest import Manifest
+from actfeed_storage.io.files import Files, close_idle_files
+from actfeed_storage.read.native import NativeStore
 
 COORDS = "coords"
 """In a store with items, an integer array of this name and shape `[rows, 3]` places voxels."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
-from actfeed_storage.dtypes import Array, Ids
+from actfeed_storage.base.dtypes import Array, Ids
 from actfeed_storage.write.rows import WriteOptions, common_length
 
 

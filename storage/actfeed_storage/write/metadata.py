@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from actfeed_proto.errors import StoreExistsError
-from actfeed_storage.layout import Layout, array_salt
-from actfeed_storage.manifest import (
+from actfeed_storage.format.layout import Layout, array_salt
+from actfeed_storage.format.manifest import (
     ATTRIBUTE,
     GROUP,
     ITEM_ENDS,

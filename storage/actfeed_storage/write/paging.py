@@ -7,11 +7,11 @@ from contextlib import closing
 import google_crc32c
 import numpy as np
 
-from actfeed_storage.history import RECORD, read_page
-from actfeed_storage.layout import Layout
-from actfeed_storage.manifest import COMMIT_PAGES, METADATA, PAGE_COMMITS, Manifest, Page
-from actfeed_storage.moments.cache import pack_place
-from actfeed_storage.moments.packs import pack_slots
+from actfeed_storage.derived.moments.cache import pack_place
+from actfeed_storage.derived.moments.packs import pack_slots
+from actfeed_storage.format.history import RECORD, read_page
+from actfeed_storage.format.layout import Layout
+from actfeed_storage.format.manifest import COMMIT_PAGES, METADATA, PAGE_COMMITS, Manifest, Page
 from actfeed_storage.write.metadata import write_metadata, write_private_group
 from actfeed_storage.write.sink import Sink
 

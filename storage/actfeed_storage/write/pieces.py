@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.dtypes import DTYPES, Array
+from actfeed_storage.base.dtypes import DTYPES, Array
 from actfeed_storage.write.boxes import Box, first_gap, first_overlap
 from actfeed_storage.write.rows import WriteOptions, checked_array
 

@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from actfeed_storage.manifest import Manifest
+from actfeed_storage.format.manifest import Manifest
 from actfeed_storage.write.background import BackgroundWriter
 from actfeed_storage.write.committer import Committer
 from actfeed_storage.write.items import check_written_coords

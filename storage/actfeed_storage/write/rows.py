@@ -12,9 +12,9 @@ import numpy as np
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
 from actfeed_storage.base.arguments import listing
-from actfeed_storage.dtypes import DTYPES, Array, first_nonfinite_row, float_name, is_float
+from actfeed_storage.base.dtypes import DTYPES, Array, first_nonfinite_row, float_name, is_float
 from actfeed_storage.format.arrays import ArrayInfo, check_chunk_bytes, default_shuffle, widest
-from actfeed_storage.manifest import COMPRESSIONS, Manifest, check_array_name
+from actfeed_storage.format.manifest import COMPRESSIONS, Manifest, check_array_name
 
 SHARD_BLOCKS = 2048
 _SMALL_SHARD_BLOCKS = 128

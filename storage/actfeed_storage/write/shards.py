@@ -9,12 +9,12 @@ from typing import NamedTuple
 import google_crc32c
 import numpy as np
 
-from actfeed_storage.dtypes import Array, Bytes, as_bytes
-from actfeed_storage.files import close_idle_files
+from actfeed_storage.base.dtypes import Array, Bytes, as_bytes
 from actfeed_storage.format.arrays import ArrayInfo
-from actfeed_storage.layout import MAGIC, TRAILER, Layout
-from actfeed_storage.manifest import Commit, Manifest
-from actfeed_storage.native import NativeStore
+from actfeed_storage.format.layout import MAGIC, TRAILER, Layout
+from actfeed_storage.format.manifest import Commit, Manifest
+from actfeed_storage.io.files import close_idle_files
+from actfeed_storage.read.native import NativeStore
 from actfeed_storage.write.encoding import Encoder
 from actfeed_storage.write.sink import Sink
 from actfeed_storage.write.sums import Sums

@@ -6,8 +6,8 @@ from contextlib import closing
 
 import numpy as np
 
-from actfeed_storage.dtypes import Bytes
-from actfeed_storage.files import Files
+from actfeed_storage.base.dtypes import Bytes
+from actfeed_storage.io.files import Files
 
 
 class Upload(ABC):

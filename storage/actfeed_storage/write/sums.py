@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from actfeed_storage.dtypes import Array
+from actfeed_storage.base.dtypes import Array
+from actfeed_storage.derived.moments import Accumulator, load_accumulator, moments_file
 from actfeed_storage.format.arrays import ArrayInfo
-from actfeed_storage.manifest import Manifest
-from actfeed_storage.moments import Accumulator, load_accumulator, moments_file
+from actfeed_storage.format.manifest import Manifest
 from actfeed_storage.write.sink import Sink
 from actfeed_storage.write.threads import Workers
 

@@ -6,7 +6,7 @@ import warnings
 from actfeed_proto.errors import ActfeedWarning
 from actfeed_proto.spelling import option
 from actfeed_storage.base.arguments import listing
-from actfeed_storage.manifest import Manifest
+from actfeed_storage.format.manifest import Manifest
 from actfeed_storage.write.items import COORDS
 from actfeed_storage.write.rows import WriteOptions
 

@@ -11,7 +11,7 @@ from torch import nn
 import actfeed
 from actfeed._harvest import api
 from actfeed_proto.errors import ActfeedWarning
-from actfeed_storage.opening import open_store
+from actfeed_storage.read.opening import open_store
 from tests.tiny_models import hooked, read_store
 
 IDS = torch.randperm(48, generator=torch.Generator().manual_seed(0)).reshape(12, 4)

@@ -10,7 +10,7 @@ import torch
 
 import actfeed
 from actfeed_proto.errors import ActfeedWarning
-from actfeed_storage.opening import open_store
+from actfeed_storage.read.opening import open_store
 from tests.tiny_models import LAYER, WORDS, tiny_tokenizer
 
 COLUMNS = {"w20": [1, 2], "text": ["w5 w6", "w7"]}

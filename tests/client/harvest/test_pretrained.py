@@ -4,7 +4,7 @@ import torch
 import transformers
 
 import actfeed
-from actfeed_storage.opening import open_store
+from actfeed_storage.read.opening import open_store
 from examples import harvest_vision
 from tests.tiny_models import hooked, read_store
 

@@ -2,7 +2,7 @@ import pytest
 
 import actfeed
 from actfeed_proto.errors import Error
-from actfeed_storage.opening import open_store
+from actfeed_storage.read.opening import open_store
 from tests.tiny_models import LAYER, assert_same_store, random_ids, read_store, tiny_gpt
 
 IDS = random_ids(40)

@@ -14,8 +14,8 @@ import actfeed
 from actfeed.errors import AccessDeniedError, StorageError
 from actfeed_proto import status
 from actfeed_server.engine.folders import find_store, open_confined
-from actfeed_storage import aio, local_files
-from actfeed_storage.opening import ReadOptions, open_store
+from actfeed_storage.io import aio, local_files
+from actfeed_storage.read.opening import ReadOptions, open_store
 from tests.daemons import serve
 from tests.storage.zarrs import numbered, open_reader, write_array
 from tests.support import ids_of, rows_for, run_cli, write_store

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import actfeed
-from actfeed_storage.dtypes import DTYPES
+from actfeed_storage.base.dtypes import DTYPES
 from tests.daemons import serve
 from tests.support import ids_of, rows_for, write_store
 

@@ -12,7 +12,7 @@ from actfeed import Writer
 from actfeed._torch.pieces import Pieces
 from actfeed._torch.team import current_team
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.opening import open_store
+from actfeed_storage.read.opening import open_store
 from actfeed_storage.write.team import ALONE
 from tests.ranks import run_ranks
 from tests.storage.write.helpers import SMALL, litter, read

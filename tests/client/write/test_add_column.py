@@ -14,7 +14,7 @@ from actfeed_proto.errors import (
     StoreExistsError,
     StoreLockedError,
 )
-from actfeed_storage.opening import open_store
+from actfeed_storage.read.opening import open_store
 from tests.storage.write.helpers import read, shards, snapshot
 from tests.support import rows_for, write_store
 

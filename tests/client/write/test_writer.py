@@ -23,10 +23,10 @@ from actfeed_proto.errors import (
     StorageError,
     StoreExistsError,
 )
-from actfeed_storage.dtypes import DTYPES, bits_name
-from actfeed_storage.moments import cached_moments
-from actfeed_storage.opening import open_store
-from actfeed_storage.selection import Prefix
+from actfeed_storage.base.dtypes import DTYPES, bits_name
+from actfeed_storage.derived.moments import cached_moments
+from actfeed_storage.order.selection import Prefix
+from actfeed_storage.read.opening import open_store
 from tests.storage.write.helpers import SMALL, batch, litter, read, snapshot
 from tests.support import rows_for, write_store
 

@@ -6,8 +6,8 @@ import pytest
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_server.app.config import load_options, read_options_from, settings_from
 from actfeed_server.app.settings import usable_cores
-from actfeed_storage.opening import ReadOptions
-from actfeed_storage.sizes import available_memory
+from actfeed_storage.base.host_memory import available_memory
+from actfeed_storage.read.opening import ReadOptions
 
 
 def settings(*stores, environ=None, **flags):

@@ -10,8 +10,8 @@ from actfeed_server.engine.engine import Engine
 from actfeed_server.engine.spec import FeedSpec, OutputSpec, StreamSpec
 from actfeed_server.limits import Limits
 from actfeed_server.memory.budget import Budget
-from actfeed_storage.opening import ReadOptions
 from actfeed_storage.order.rows import Position, Share
+from actfeed_storage.read.opening import ReadOptions
 from tests.support import rows_for
 
 

@@ -15,8 +15,8 @@ from actfeed import Window
 from actfeed_proto.errors import SubsetMissingError
 from actfeed_server.engine import lookups
 from actfeed_storage.order import rows as row_orders
-from actfeed_storage.selection import from_sorted_ids
-from actfeed_storage.tagged_reader import TaggedReader
+from actfeed_storage.order.selection import from_sorted_ids
+from actfeed_storage.read.tagged_reader import TaggedReader
 from tests.daemons import eventually
 from tests.server.engine.callers import Bench
 from tests.support import rows_for, write_store
@@ -67,7 +67,7 @@ import sys
 sys.modules["grpc"] = sys.modules["google.protobuf"] = None
 import actfeed_server.engine.lookups, actfeed_server.engine.estimate
 from actfeed_server.engine.catalog import Catalog, Served
-from actfeed_storage.opening import ReadOptions
+from actfeed_storage.read.opening import ReadOptions
 print(Catalog(Served(None), ReadOptions()).latest({str(store)!r}).store.rows)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1000\n"

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import actfeed
-from actfeed_storage import local_files
-from actfeed_storage.selection import from_sorted_ids
-from actfeed_storage.subsets import save_subset
-from actfeed_storage.tagged_reader import TaggedReader
+from actfeed_storage.derived.subsets import save_subset
+from actfeed_storage.io import local_files
+from actfeed_storage.order.selection import from_sorted_ids
+from actfeed_storage.read.tagged_reader import TaggedReader
 from tests.daemons import metric, serve
 from tests.slow_s3 import SlowS3
 

@@ -195,8 +195,9 @@ def test_chunks_that_were_never_read_are_not_hits(tmp_path, open_feed):
 
 
 def test_a_client_that_stops_reading_mid_parcel_holds_no_window(served, expected):
-    daemon, feed = served(int(1.5 * WINDOW_BYTES))
-    spec = feed()._source.spec
+    daemon, _ = served(int(1.5 * WINDOW_BYTES))
+    shuffle = pb.Shuffle(mode="WINDOW", window_rows=WINDOW.rows, block_rows=16, lanes=8)
+    spec = pb.FeedSpec(store="s", batch_size=64, shuffle=shuffle)
     requests = [pb.StreamRequest(start=pb.Start(feed=spec))]
     requests += [pb.StreamRequest(credit=pb.Credit(parcels=1))] * 64
     options = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]

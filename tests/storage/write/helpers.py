@@ -13,9 +13,9 @@ import pytest
 
 from actfeed import Writer
 from actfeed_proto.errors import NotFoundError
-from actfeed_storage.moments import cached_moments
-from actfeed_storage.opening import open_store
-from actfeed_storage.selection import Prefix
+from actfeed_storage.derived.moments import cached_moments
+from actfeed_storage.order.selection import Prefix
+from actfeed_storage.read.opening import open_store
 from actfeed_storage.write.appender import Appender
 from actfeed_storage.write.bulk import Job, write_job
 from actfeed_storage.write.rows import WriteOptions

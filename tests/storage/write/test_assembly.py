@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actfeed_proto.errors import InvalidArgumentError, MismatchError
-from actfeed_storage.moments import cached_moments
-from actfeed_storage.opening import open_store
-from actfeed_storage.selection import Prefix
+from actfeed_storage.derived.moments import cached_moments
+from actfeed_storage.order.selection import Prefix
+from actfeed_storage.read.opening import open_store
 from actfeed_storage.write.appender import Appender
 from actfeed_storage.write.boxes import Box, first_gap, first_overlap
 from actfeed_storage.write.pieces import LocalPieces, Outline

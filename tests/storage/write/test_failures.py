@@ -5,7 +5,7 @@ import pytest
 
 from actfeed import Writer, add_column
 from actfeed_proto.errors import Error, InvalidArgumentError, StoreLockedError
-from actfeed_storage.opening import open_store
+from actfeed_storage.read.opening import open_store
 from actfeed_storage.write.bulk import write_job
 from actfeed_storage.write.rows import WriteOptions
 from tests.storage.write.helpers import (

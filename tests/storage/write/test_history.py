@@ -12,8 +12,8 @@ import zarr
 
 import actfeed
 from actfeed_proto.errors import CorruptDataError
-from actfeed_storage.opening import open_store
-from actfeed_storage.verify import verify
+from actfeed_storage.read.opening import open_store
+from actfeed_storage.tools.verify import verify
 from tests.daemons import serve
 from tests.storage.write.helpers import (
     batch,

@@ -9,8 +9,8 @@ import pytest
 from actfeed import Writer, add_column
 from actfeed_proto.errors import InvalidArgumentError, StoreExistsError
 from actfeed_proto.spelling import spelled_as
-from actfeed_storage.dtypes import DTYPES, is_float
-from actfeed_storage.opening import open_store
+from actfeed_storage.base.dtypes import DTYPES, is_float
+from actfeed_storage.read.opening import open_store
 from actfeed_storage.write.bulk import Job, write_job
 from actfeed_storage.write.rows import WriteOptions, checked_array
 from tests.storage.write.helpers import SMALL, by_appends, committed_rows, on_ranks, read

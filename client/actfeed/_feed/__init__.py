@@ -1,0 +1,1 @@
+"""Only the module path that saved pickles name."""

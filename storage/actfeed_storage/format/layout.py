@@ -1,0 +1,111 @@
+"""Where the bytes of an array that actfeed wrote lie: shard files, chunks and their tags.
+
+A shard is `chunk, crc32c, tag, padding` over and over, then Zarr's index. Zarr readers follow the
+index and never see the tags. They tell actfeed that a chunk with a good checksum is also the right
+one, and let it find an uncompressed chunk by arithmetic, without reading an index.
+"""
+
+import math
+import struct
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import google_crc32c
+
+from actfeed_storage.base.dtypes import bits_name
+from actfeed_storage.format.arrays import ArrayInfo
+from actfeed_storage.format.manifest import ATTRIBUTE, ITEM_ENDS, Manifest
+from actfeed_storage.io.files import SECTOR
+
+TRAILER = struct.Struct("<I4sIIQ")
+"""After a chunk's bytes: their crc32c, then the tag: magic, salt, rows written, chunk number."""
+MAGIC = b"actf"
+
+_ITEM_SHARD_ROWS = 1 << 20
+_ALIGN_FROM = 32 << 10  # Padding a smaller chunk to a sector would waste too much of the disk.
+
+
+def array_salt(store_id: str, name: str) -> int:
+    """Marks the chunks and the metadata of one array of one store."""
+    return int(google_crc32c.value(f"{store_id}/{name}".encode()))
+
+
+@dataclass(frozen=True)
+class Layout:
+    info: ArrayInfo
+    store_id: str
+    shard_rows: int
+    compression: str | None
+
+    @classmethod
+    def of(cls, manifest: Manifest, info: ArrayInfo) -> "Layout":
+        if info == ITEM_ENDS:
+            return cls(info, manifest.id, _ITEM_SHARD_ROWS, None)
+        return cls(info, manifest.id, manifest.shard_rows, manifest.compression)
+
+    @cached_property
+    def shard_chunks(self) -> int:
+        return self.shard_rows // self.info.chunk_rows
+
+    @cached_property
+    def salt(self) -> int:
+        return array_salt(self.store_id, self.info.name)
+
+    @cached_property
+    def aligned(self) -> bool:
+        """Whether each chunk starts and ends on a sector."""
+        size = self.info.chunk_bytes
+        return not self.compression and size >= _ALIGN_FROM and size % SECTOR == 0
+
+    @cached_property
+    def trailer_bytes(self) -> int:
+        return SECTOR if self.aligned else TRAILER.size
+
+    @cached_property
+    def stride(self) -> int:
+        """The distance between uncompressed chunks in a shard."""
+        return self.info.chunk_bytes + self.trailer_bytes
+
+    def key(self, shard: int) -> str:
+        return f"{self.info.name}/c/{shard}" + "/0" * len(self.info.row_shape)
+
+    def codec(self) -> dict[str, Any] | None:
+        """The compressor, as Zarr v3 metadata names it."""
+        if self.compression == "zstd":
+            return {"name": "zstd", "configuration": {"level": 1, "checksum": False}}
+        if self.compression == "blosc":
+            typesize = self.info.row_bytes // math.prod(self.info.row_shape)
+            settings = {"cname": "zstd", "clevel": 1, "shuffle": "shuffle", "blocksize": 0}
+            return {"name": "blosc", "configuration": {**settings, "typesize": typesize}}
+        return None
+
+    def metadata(self, rows: int) -> dict[str, Any]:
+        """The array's `zarr.json`.
+
+        It is spelled out, not left to zarr-python's defaults, because the writer lays out the
+        bytes itself and the two must agree under every version of that library.
+        """
+        info = self.info
+        raw = {"name": "bytes", "configuration": {"endian": "little"}}
+        checksum = {"name": "crc32c"}
+        sharding = {
+            "chunk_shape": [info.chunk_rows, *info.row_shape],
+            "codecs": [codec for codec in (raw, self.codec(), checksum) if codec],
+            "index_codecs": [raw, checksum],
+            "index_location": "end",
+        }
+        return {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": [rows, *info.row_shape],
+            "data_type": bits_name(info.dtype),
+            "fill_value": False if info.dtype == "bool" else 0,
+            "chunk_grid": {
+                "name": "regular",
+                "configuration": {"chunk_shape": [self.shard_rows, *info.row_shape]},
+            },
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+            "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
+            "attributes": {ATTRIBUTE: {"dtype": info.dtype, "salt": self.salt}},
+        }

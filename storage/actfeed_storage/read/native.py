@@ -1,0 +1,114 @@
+"""A store that actfeed wrote."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterator
+
+from actfeed_storage.base.dtypes import Array, Bytes, Ids
+from actfeed_storage.format.arrays import ArrayInfo, check_chunk_bytes
+from actfeed_storage.format.history import History
+from actfeed_storage.format.layout import Layout
+from actfeed_storage.format.manifest import ITEM_ENDS, Manifest
+from actfeed_storage.io.files import Files
+from actfeed_storage.read.advice import Chunking
+from actfeed_storage.read.chunks import ChunkReader, ConvertingReader
+from actfeed_storage.read.scan import SERIAL, Scan, ScanOptions
+from actfeed_storage.read.store import Store
+from actfeed_storage.read.tagged_reader import TaggedReader
+from actfeed_storage.read.views import View
+
+
+class NativeStore(Store):
+    """Its rows, items, identity and shuffle are the manifest's, unless a `[*]` view folds it."""
+
+    def __init__(self, files: Files, manifest: Manifest) -> None:
+        self.files = files
+        self.manifest = self._written = manifest
+        self._history = History(files, manifest)
+        self.rows, self.items, _ = manifest.head
+        self.arrays = manifest.arrays
+        self.block_rows = manifest.block_rows
+        self.window_rows = manifest.window_rows
+        self.provenance = manifest.provenance
+        self.finished = manifest.finished
+        self._shapes = {name: (self.rows, *info.row_shape) for name, info in self.arrays.items()}
+        self._views = {name: View(name, shape) for name, shape in self._shapes.items()}
+
+    def identity(self, rows: int) -> str:
+        return self._commit_identity(rows) if self.manifest else super().identity(rows)
+
+    def array_identity(self, name: str, rows: int) -> str:
+        return self.identity(rows) if self.manifest else super().array_identity(name, rows)
+
+    def cache_key(self, name: str) -> Hashable:
+        if self.manifest:  # An append leaves the full chunks as they were.
+            return self.files.location, self.manifest.id, self.array(name)
+        return super().cache_key(name)
+
+    def items_at(self, rows: int) -> int:
+        return self._history.find(rows)[1].items if self.manifest else super().items_at(rows)
+
+    def item_ends(self, items: int, options: ScanOptions = SERIAL) -> Ids:
+        if not self.manifest:
+            return super().item_ends(items)
+        with Scan.of_first(self.open_reader(ITEM_ENDS), items, options) as scan:
+            ends = scan.take(range(items))
+        options.confirm()
+        return ends
+
+    def file_stamps(self, name: str, rows: int) -> Iterator[tuple[str, str | None]]:
+        # Later shards are passed over, so that a writer who is still appending changes nothing.
+        view = self._view(name)
+        layout = Layout.of(self._written, self._written.arrays[view.array])
+        unseen = set(map(layout.key, range(-(-rows // (layout.shard_rows * view.fan)))))
+        for key, stamp in self.files.stamps(f"{view.array}/c"):
+            if key in unseen:
+                unseen.remove(key)
+                yield key, stamp
+        yield from ((key, None) for key in unseen)
+
+    def open_reader(self, info: ArrayInfo) -> ChunkReader:
+        """For a whole array, as it is stored. That may be `ITEM_ENDS`."""
+        check_chunk_bytes(info.name, info.chunk_bytes)
+        layout, head = Layout.of(self._written, info), self._written.head
+        rows = head.items if info == ITEM_ENDS else head.rows
+        by_index = functools.cache(functools.partial(_indexed_reader, self.files, layout, rows))
+        return (
+            by_index() if layout.compression else TaggedReader(self.files, layout, rows, by_index)
+        )
+
+    def _commit_identity(self, rows: int) -> str:
+        return f"{self._written.id}-{self._history.find(rows)[1].hash}"
+
+    def _stored(self, name: str, view: View) -> ArrayInfo:
+        whole = self._written.arrays[view.array]
+        return dataclasses.replace(
+            whole, name=name, row_shape=view.row_shape, chunk_rows=whole.chunk_rows * view.fan
+        )
+
+    def _open(self, view: View, info: ArrayInfo) -> ChunkReader:
+        whole = self.open_reader(self._written.arrays[view.array])
+        region = (slice(None), *(slice(None) if pick is None else pick for pick in view.picks))
+
+        def pick_layer(rows: Array, chunk: Bytes) -> None:
+            chunk.view(rows.dtype).reshape(rows[region].shape)[...] = rows[region]
+
+        if info == whole.info:
+            return whole
+        return ConvertingReader(whole, info, pick_layer if view.is_layer else None)
+
+    def _identity(self, view: View, rows: int) -> str:
+        return f"{self._commit_identity(-(-rows // view.fan))}-{view.fan}"
+
+    def _version(self, view: View) -> Hashable:
+        return self._written.arrays[view.array], self._commit_identity(self._written.head.rows)
+
+    def _chunking(self, view: View) -> Chunking:
+        return Chunking(self._written.arrays[view.array].chunk_bytes)
+
+
+def _indexed_reader(files: Files, layout: Layout, rows: int) -> ChunkReader:
+    # Imported here so that serving uncompressed stores never loads the codecs.
+    from actfeed_storage.read.anyzarr.native_array import open_native_array
+
+    return open_native_array(files, layout, rows)

@@ -1,0 +1,77 @@
+"""Opens a store by path or URL."""
+
+import os
+import re
+import urllib.parse
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.spelling import option
+from actfeed_storage.format.manifest import METADATA, parse_manifest
+from actfeed_storage.io.disk_cache import CachedFiles
+from actfeed_storage.io.files import MAX_METADATA_BYTES, Files
+from actfeed_storage.io.local_files import LocalFiles
+from actfeed_storage.io.object_store import ObjectFiles
+from actfeed_storage.read.native import NativeStore
+from actfeed_storage.read.store import Store
+
+_URL = re.compile(r"([a-z][a-z0-9+.-]{0,15})://", re.I | re.A)
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    missing_chunks: Literal["error", "fill"] = "error"
+    """What an absent chunk of an activation array means, in a store that another tool wrote."""
+    direct_io: bool = False
+    """Bypass the page cache where it does not hold the store already."""
+    disk_cache: Path | None = None
+    """A folder that keeps up to `disk_cache_bytes` of what is read from object stores."""
+    disk_cache_bytes: int = 0
+    retry_seconds: float = 60
+    """How long a read is retried after a fault that can pass."""
+
+    def __post_init__(self) -> None:
+        if self.missing_chunks not in ("error", "fill"):
+            raise InvalidArgumentError(
+                f"{option('missing_chunks')} ({self.missing_chunks!r}) must be 'error' or 'fill'"
+            )
+
+    def for_daemon(self) -> "ReadOptions":
+        """A daemon soon reports a fault, since its client knows the timeout and the replicas."""
+        return replace(self, retry_seconds=min(self.retry_seconds, 1))
+
+
+def is_url(location: str | os.PathLike[str]) -> bool:
+    return isinstance(location, str) and bool(_URL.match(location))
+
+
+def open_store(location: str | os.PathLike[str], options: ReadOptions | None = None) -> Store:
+    """The store at `location` as of its last commit. Reads only metadata."""
+    options = options or ReadOptions()
+    return store_in(_open_files(os.fspath(location), options), options)
+
+
+def store_in(files: Files, options: ReadOptions) -> Store:
+    document = files.read(METADATA, MAX_METADATA_BYTES)
+    if manifest := parse_manifest(document, files.name(METADATA)):
+        return NativeStore(files, manifest)
+    # Imported here so that serving actfeed's own stores never loads zarr-python.
+    from actfeed_storage.read.anyzarr.foreign import ForeignStore
+
+    return ForeignStore(files, document, fill=options.missing_chunks == "fill")
+
+
+def _open_files(location: str, options: ReadOptions) -> Files:
+    if "\0" in location:
+        raise InvalidArgumentError("the store's path has a NUL character in it; check the path")
+    if location.startswith("file:///"):
+        location = urllib.parse.unquote(location.removeprefix("file://"))
+    if not is_url(location):
+        root = Path(location).expanduser().absolute()
+        return LocalFiles(root, direct=options.direct_io, retry_seconds=options.retry_seconds)
+    files = ObjectFiles(location, options.retry_seconds)
+    if options.disk_cache is None:
+        return files
+    return CachedFiles(files, options.disk_cache, options.disk_cache_bytes)

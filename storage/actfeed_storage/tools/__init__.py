@@ -1,0 +1,1 @@
+"""Whole-store tasks behind the command line: importing, converting and verifying."""

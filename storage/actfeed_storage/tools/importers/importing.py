@@ -1,0 +1,63 @@
+"""Imports a source into a store."""
+
+from pathlib import Path
+
+from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.spelling import option
+from actfeed_storage.tools.importers import plain
+from actfeed_storage.tools.importers.detect import find_input
+from actfeed_storage.tools.importers.files import LoadTorch
+from actfeed_storage.tools.importers.inputs import Join, Settings
+from actfeed_storage.tools.importers.rows import InputRows
+from actfeed_storage.tools.importers.task import Task
+from actfeed_storage.write.bulk import Job
+from actfeed_storage.write.team import together
+
+
+def import_store(location: str, task: Task, load_torch: LoadTorch, settings: Settings) -> None:
+    """Write the rows at `location`, or the rest of them. Every rank makes the same call."""
+    if "://" in location:
+        raise InvalidArgumentError(f"cannot import {location}; download it to a folder first")
+    if settings.pad_left and settings.pad_token is None:
+        raise InvalidArgumentError(
+            f"{option('pad_left=True')} needs the padding's id; give it with {option('pad_token=')}"
+        )
+    path = Path(location).expanduser().resolve()
+    planned = []
+    together(task.team, lambda: planned.append(_plan(path, task, load_torch, settings)))
+    task.write(*planned[0])
+
+
+def _plan(
+    path: Path, task: Task, load_torch: LoadTorch, settings: Settings
+) -> tuple[Job, dict[str, object]]:
+    source = find_input(path, settings.join, load_torch)
+    if source.format != plain.FORMAT and (settings.layers or settings.join):
+        raise InvalidArgumentError(
+            f"{path} is a cache of {source.format}'s, whose axes and hooks are known; "
+            f"leave out {option('layers=True' if settings.layers else 'join=')}"
+        )
+    for note in source.notes:  # Before the scan, since they may explain why it fails.
+        task.note(note)
+    with task.stage("Scanning") as progress:
+        rows = InputRows(source, settings, progress)
+    if not rows.count:
+        raise InvalidArgumentError(
+            f"{path} holds no rows{', apart from masked ones' * bool(rows.masked)}; check the path"
+        )
+    for note in rows.findings.notes(rows.masked):
+        task.note(note)
+    task.note_renamed(rows.names)
+    key = {"import": source.format, "source_files": rows.stamp, "layers": settings.layers}
+    key |= {"arrays": rows.names, **source.key}
+    if settings.join and settings.join is not Join.ALL:
+        key["join"] = settings.join.value
+    if settings.pad_token is not None:
+        key |= {"pad_token": settings.pad_token, "pad_left": settings.pad_left}
+    imported = {"format": source.format, "source": str(path), **source.facts}
+    if model := rows.findings.model:
+        imported["model"] = model
+    provenance: dict[str, object] = {"imported": imported}
+    if tokenizer := rows.findings.tokenizer:
+        provenance["tokenizer"] = tokenizer
+    return Job(rows.count, key, rows.read, rows.item_ends), provenance

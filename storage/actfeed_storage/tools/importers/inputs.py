@@ -1,0 +1,162 @@
+"""What every format is reduced to: file sets in order, each with tensors over the same tokens."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.spelling import option
+from actfeed_storage.base.arguments import listing
+from actfeed_storage.base.dtypes import DTYPES, Array
+from actfeed_storage.tools.importers import masks as known_masks
+from actfeed_storage.tools.importers.axes import begins, fits, in_doubt, lead_axes
+from actfeed_storage.tools.importers.files import Entries, by_name
+from actfeed_storage.tools.importers.padding import unpadded
+
+TOKEN = "token"
+TOKEN_NAMES = (TOKEN, "tokens", "token_ids", "input_ids")
+PADDING_MASK = "attention_mask"
+MASK = "mask"
+MASK_NAMES = (PADDING_MASK, MASK)
+
+
+class Join(Enum):
+    """Which files of a folder hold one another's further rows. The others hold other hooks."""
+
+    ALL = "all"
+    NUMBERED = "numbered"
+    NONE = "none"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user says about a source that its files do not."""
+
+    arrays: Sequence[str] = ()
+    """The tensors to keep beside the token ids. All of them if empty."""
+    join: Join | None = None
+    layers: bool = False
+    """The axis before the last of the activations counts layers, not tokens."""
+    pad_token: int | None = None
+    pad_left: bool = False
+
+
+class FileSet(NamedTuple):
+    files: Sequence[Path]
+    map: Callable[[], Entries]
+    """Maps the files afresh, so that dropping the result releases their pages."""
+
+
+@dataclass(frozen=True)
+class Input:
+    format: str
+    file_sets: Sequence[FileSet]
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """Kept in the store's provenance."""
+    notes: Sequence[str] = ()
+    metadata: Sequence[Path] = ()
+    """The files that belong to the format but hold no rows."""
+    model: str | None = None
+    key: Mapping[str, Any] = field(default_factory=dict)
+    """What fixes the rows besides the files and the settings."""
+    axes_known: bool = True
+    pads: bool = False
+    """Whether the format's writer pads its sequences."""
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A file set's tensors by role. All of `arrays` and `masks` begin with the axes `lead`."""
+
+    lead: tuple[int, ...]
+    """`(rows,)`, or the batch axes and then the tokens of a sequence."""
+    arrays: Mapping[str, Array]
+    masks: Mapping[str, Array]
+    left_out: Sequence[str]
+    doubtful: Sequence[str]
+    """The tensors whose axes could be matched with `lead` in another way."""
+    others: Entries
+    """Whatever is not a tensor."""
+    split_layers: bool
+
+    @property
+    def has_sequences(self) -> bool:
+        return len(self.lead) > 1
+
+    def describe(self) -> dict[str, str]:
+        """What must be the same in every file set."""
+        axes = len(self.lead)
+        unit = "in sequences" if self.has_sequences else "in rows"
+        return {
+            name: f"{values.dtype.name}{list(values.shape[axes:]) or ''} {unit}"
+            for name, values in self.arrays.items()
+        }
+
+
+def contents_of(file_set: FileSet, settings: Settings) -> Contents:
+    where, entries = file_set.files[0], file_set.map()
+    tensors = {name: v for name, v in entries.items() if isinstance(v, np.ndarray)}
+    others = {name: v for name, v in entries.items() if name not in tensors}
+    if settings.arrays:
+        tensors = _chosen(tensors, settings.arrays, where)
+    for name, values in tensors.items():
+        if values.dtype.name not in DTYPES:
+            raise InvalidArgumentError(
+                f"{where}: {name!r} has type {values.dtype}; save it as one of "
+                f"{', '.join(DTYPES)}, or choose the other tensors with {option('arrays=')}"
+            )
+    masks = {name: tensors.pop(name) for name in MASK_NAMES if name in tensors}
+    token = next((n for n in TOKEN_NAMES if n in tensors and tensors[n].dtype.kind in "iu"), None)
+    guides = ({token: tensors.pop(token)} if token else {}) | masks
+    lead = lead_axes(tensors, guides, where, layers=settings.layers)
+    for name, mask in masks.items():
+        if mask.size and not float(mask.min()) >= 0:
+            raise InvalidArgumentError(
+                f"{where}: {name!r} has negative values, as an additive mask does, or NaN; "
+                "save 1 for a token and 0 for padding"
+            )
+    masks = masks or _take_other_mask(tensors, lead)
+    if settings.pad_token is not None:
+        if masks or not token or len(lead) < 2:
+            fault = "has a mask of its own" if masks else "has no sequences of token ids"
+            raise InvalidArgumentError(f"{where} {fault}; leave out {option('pad_token=')}")
+        masks = {PADDING_MASK: unpadded(guides[token], settings.pad_token, left=settings.pad_left)}
+    kept = {name: values for name, values in tensors.items() if fits(values.shape, lead)}
+    widths = {values.shape[-1] for values in kept.values() if values.ndim > len(lead)}
+    doubtful = [n for n, v in kept.items() if in_doubt(v.shape, lead, widths, guided=bool(guides))]
+    split = [name for name, v in kept.items() if settings.layers and v.ndim == len(lead) + 2]
+    named: list[tuple[str, Array]] = []
+    for name, values in kept.items():
+        if name in split:
+            named += [(f"{name}_{n}", values[..., n, :]) for n in range(values.shape[-2])]
+        elif begins(values.shape, lead):
+            named.append((name, values))
+        else:  # One value a sequence, as a label.
+            named.append((name, np.broadcast_to(values[..., None], lead)))
+    named += [(TOKEN, guides[token])] if token else []
+    left_out = [name for name in tensors if name not in kept]
+    return Contents(lead, by_name(named, where), masks, left_out, doubtful, others, bool(split))
+
+
+def _take_other_mask(tensors: dict[str, Array], lead: tuple[int, ...]) -> dict[str, Array]:
+    """Removes a mask of another name from `tensors`, if it is certain what it marks."""
+    name = known_masks.mask_name(tensors)
+    if name and tensors[name].shape == lead:
+        kept = known_masks.kept(name, tensors[name])
+        if kept is not None:
+            del tensors[name]
+            return {PADDING_MASK: kept}
+    return {}
+
+
+def _chosen(tensors: Mapping[str, Array], names: Sequence[str], where: Path) -> dict[str, Array]:
+    if missing := set(names) - tensors.keys():
+        raise InvalidArgumentError(
+            f"{where} has no tensor {listing(missing)}; give {option('arrays=')} one of "
+            f"{listing(tensors)}"
+        )
+    return {n: v for n, v in tensors.items() if n in (*names, *TOKEN_NAMES, *known_masks.NAMES)}
