@@ -6,7 +6,6 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from actfeed_storage.tools.importers.source import Join, Settings
 from safetensors.torch import save_file
 
 from actfeed._core.arrays import to_numpy
@@ -20,6 +19,7 @@ from actfeed_proto.errors import (
 from actfeed_storage.read.opening import open_store
 from actfeed_storage.tools.importers import rows as source_rows
 from actfeed_storage.tools.importers.importing import import_store
+from actfeed_storage.tools.importers.inputs import Join, Settings
 from actfeed_storage.tools.importers.task import Task
 from actfeed_storage.write.rows import WriteOptions
 from tests.support import rows_for
