@@ -113,6 +113,7 @@ class Job:
         """
         began, seen = time.monotonic(), self.loader.advances
         with self._changed:
+            place.failure = None  # Its cause may have passed while this stream was not asking.
             while not (segment := self._found(place)):
                 if place.failure:
                     raise place.failure
@@ -123,7 +124,6 @@ class Job:
                     caller.check_open()
                 else:
                     caller.progress()
-            place.failure = None
             place.touch()
             self._enter(place.convoy, segment)
             return segment
@@ -150,12 +150,12 @@ class Job:
             self._move(place, next(hosts, place.convoy))
         if place.convoy.planning is not None:
             return None
-        self._drop_revoked(place.convoy)
+        while revoked := next((s for s in place.convoy.segments if s.revoked), None):
+            self._drop_revoked(place.convoy, revoked)
         convoy = place.convoy
-        if convoy.planning is not None:
-            return None
-        if narrow := convoy.segment_at(position):  # It was planned before this rank came.
-            self._drop_from(convoy, narrow)
+        # A segment here was planned before this rank came, or has been revoked just now.
+        if useless := next((s for s in convoy.segments if s.start <= position < s.stop), None):
+            self._drop_from(convoy, useless)
         if convoy.segments:
             last = convoy.segments[-1]
             if last.lease and self._has_spare(convoy):
@@ -252,8 +252,12 @@ class Job:
         if convoy.segments:
             return convoy.segment_at(position) is not None
         if convoy.planning is not None:
-            return convoy.planning <= position and self._share_a_window(convoy.planning, position)
-        return any(self._share_a_window(place.position, position) for place in convoy.places)
+            return convoy.planning <= position and self._are_close(convoy.planning, position)
+        return any(self._are_close(place.position, position) for place in convoy.places)
+
+    def _are_close(self, one: Position, other: Position) -> bool:
+        """A window alone is too wide a test, since a global shuffle's is the whole epoch."""
+        return self._share_a_window(one, other) and abs(one.batch - other.batch) <= _NEAR_BATCHES
 
     def _share_a_window(self, one: Position, other: Position) -> bool:
         window_end = self.feed.order.window_end
@@ -302,13 +306,12 @@ class Job:
         if passed:
             self._changed.notify_all()
 
-    def _drop_revoked(self, convoy: _Convoy) -> None:
-        """Places beyond the first revoked segment keep the later ones, and leave the rest."""
-        if revoked := next((segment for segment in convoy.segments if segment.revoked), None):
-            beyond = any(place.position >= revoked.stop for place in convoy.places)
-            holder = (self._split(convoy, revoked.stop) if beyond else None) or convoy
-            self._drop_from(holder, revoked)
-            self._trim(convoy)
+    def _drop_revoked(self, convoy: _Convoy, revoked: Segment) -> None:
+        """Places beyond the revoked segment keep the later ones, and the others split off."""
+        beyond = any(place.position >= revoked.stop for place in convoy.places)
+        holder = (self._split(convoy, revoked.stop) if beyond else None) or convoy
+        self._drop_from(holder, revoked)
+        self._trim(convoy)
 
     def _drop_from(self, convoy: _Convoy, first: Segment) -> None:
         index = self.feed.index

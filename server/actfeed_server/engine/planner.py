@@ -85,7 +85,7 @@ class Planner:
         chunk_bytes = all_chunk_bytes = listing.nbytes + sum(want.nbytes for want in listing.wants)
         if len(listed) < batches and self._feed.spec.shuffle:
             rows, lanes = batches * batch_rows, lanes_read(share, self._feed)
-            among = max(rows, lanes * window_rows(self._feed))
+            among = max(1, rows, lanes * window_rows(self._feed))
             all_chunk_bytes = round(self._coverage.cached_bytes(rows, among))
         return listing, Sizes(
             batches=batches,

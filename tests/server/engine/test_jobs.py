@@ -112,6 +112,29 @@ def test_a_stalled_rank_holds_up_no_other_and_loses_nothing(big, windows):
         assert first + stalled.take(STEPS) == bench.expected(range(STEPS + 3), 0, 4)
 
 
+def test_ranks_in_different_windows_go_on_when_both_are_taken(big, monkeypatch):
+    monkeypatch.setattr("actfeed_server.engine.cursor.IDLE_SECONDS", 0)
+    with job(big, 2.7) as bench:
+        behind, ahead = (bench.stream(rank, 2) for rank in range(2))
+        behind.take(1)
+        ahead.take(WINDOW_STEPS + 1)
+        eventually(lambda: not ahead.cursor.job._plans)  # The third window has found no room.
+        free = bench.budget.limit - bench.budget.usage().reserved
+        bench.callback(bench.budget.reserve(free - WINDOW_BYTES // 2, "a newcomer").release)
+        assert ahead.take(1) == bench.expected([WINDOW_STEPS + 1], 1, 2)
+        assert behind.take(1) == bench.expected([1], 0, 2)
+
+
+def test_a_failed_plan_fails_only_the_ranks_that_waited_for_it(big, monkeypatch):
+    with job(big, 2.7) as bench:
+        early, late = (bench.stream(rank, 2) for rank in range(2))
+        with monkeypatch.context() as patch:
+            patch.setattr(row_orders.RowOrder, "batches", lambda *_: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                early.take(1)
+        assert late.take(1) == bench.expected([0], 1, 2)
+
+
 def test_a_far_away_rank_reads_only_its_own_lanes(big):
     with job(big, 4) as bench:
         near = [bench.stream(rank, 8) for rank in range(1, 8)]
@@ -121,6 +144,27 @@ def test_a_far_away_rank_reads_only_its_own_lanes(big):
         )
         assert sum(bench.reads) < 1.05 * 2 * STORE_BYTES / 8  # Its part of this epoch and the next.
         assert in_step(near, 2)[0] == bench.expected(range(2), 1, 8)
+
+
+def test_a_far_away_rank_of_a_global_shuffle_plans_nothing_before_its_start(big, monkeypatch):
+    firsts, real = [], row_orders.RowOrder.batches
+    monkeypatch.setattr(
+        row_orders.RowOrder, "batches", lambda *given: firsts.append(given[1:3]) or real(*given)
+    )
+    with job(big, 8, shuffle="global", batch_size=2) as bench:
+        bench.stream(0, 2)
+        assert bench.stream(1, 2, step=10_000).take(1) == bench.expected([10_000], 1, 2)
+    assert min(firsts) == (0, 10_000)
+
+
+def test_a_feed_of_empty_items_gives_empty_batches(tmp_path):
+    with actfeed.Writer(tmp_path / "s") as writer:
+        writer.append({"x": rows_for(range(1), 4)}, lengths=[1] + [0] * 50_000)
+    empty = from_sorted_ids(np.arange(1, 50_001))
+    with Bench(tmp_path / "s", 16 << 20, by_item=True, subset_digest=empty.digest) as bench:
+        payload = empty.payload().tobytes()
+        bench.engine.uploads.put("s", empty.form, len(payload), iter([payload]))
+        assert bench.stream().take(2) == [[], []]
 
 
 def test_a_job_whose_planning_hangs_holds_up_no_other_job(big, monkeypatch):
