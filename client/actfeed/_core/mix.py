@@ -1,5 +1,6 @@
 """Sources mixed by weight in every batch: the source behind `actfeed.Mixture`."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +24,6 @@ from actfeed_storage.order.permutation import derive_key
 from actfeed_storage.order.rows import Position, Share
 
 SOURCE_ID = "source_id"
-_KIND = "Mixture"  # Saved states and fingerprints hold this word.
 
 Mixable = StoreSource | ZipSource
 Join = Callable[[list[Any]], Any]
@@ -41,6 +41,8 @@ class MixSource(Source):
     id_keys: tuple[str, ...]
     """The keys under which the caller wants those."""
     join: Join = list
+    kind: str = "Mixture"
+    """Saved states and fingerprints hold this: the name of the feed's class, or subclass."""
 
     def map(self, join: Join) -> Self:
         """The same batches, joined by the prefetcher's thread."""
@@ -57,7 +59,7 @@ class MixSource(Source):
 
     @property
     def fingerprint(self) -> str:
-        return members.joint_fingerprint(_KIND, self.members)
+        return members.joint_fingerprint(self.kind, self.members)
 
     def stream(self, start: Position, caller: Caller) -> Stream:
         batches, depth = self.epoch.batches, max(store.options.prefetch for store in self.stores)
@@ -69,14 +71,14 @@ class MixSource(Source):
     def state(self, position: Position) -> dict[str, Any]:
         pairs = zip(self.members, self._positions(position), strict=True)
         return members.joint_state(
-            _KIND,
+            self.kind,
             step=self.epoch.step_at(position),
             counts=list(self.counts),
             sources=[member.state(own) for member, own in pairs],
         )
 
     def restored(self, state: Mapping[str, Any]) -> tuple[Self, Position]:
-        step, counts, states = members.state_fields(_KIND, state, "step", "counts", "sources")
+        step, counts, states = members.state_fields(self.kind, state, "step", "counts", "sources")
         step = whole_number("the state's step", step, 0)
         if counts != list(self.counts):
             raise MismatchError(
@@ -181,7 +183,7 @@ def _require_one_form(opened: Sequence[Mixable]) -> None:
 
 def _normalized_together(opened: list[Mixable], counts: Sequence[int], mode: str) -> list[Mixable]:
     """Members may name their arrays differently, so arrays pair up by their places."""
-    factors: dict[StoreSource, dict[str, NumpyFactors]] = {}
+    factors: dict[StoreSource, dict[str, NumpyFactors]] = collections.defaultdict(dict)
     for stores in zip(*(member.stores for member in opened), strict=True):
         # Moments are of rows, so a member with longer items weighs more.
         rows = np.multiply(counts, [s.remote.info.rows / s.epoch.count for s in stores])
@@ -190,5 +192,5 @@ def _normalized_together(opened: list[Mixable], counts: Sequence[int], mode: str
             moments = [default_moments(s.remote, name) for s, name in pairs]
             together = NumpyFactors.from_moments(blend.pooled(moments, rows), mode)
             for store, name in pairs:
-                factors.setdefault(store, {})[name] = together
+                factors[store][name] = together
     return [member.with_factors(factors[s] for s in member.stores) for member in opened]

@@ -1,7 +1,7 @@
 """The same rows of several stores, side by side: the source behind `actfeed.Aligned`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from actfeed._core import members
@@ -13,7 +13,6 @@ from actfeed._remote.receiver import Caller
 from actfeed_proto.errors import InvalidArgumentError, MismatchError
 from actfeed_storage.order.rows import Position, Share
 
-_KIND = "Aligned"  # Saved states and fingerprints hold this word.
 _WHOLE_ONLY = members.WHOLE_ONLY | {"seed", "shuffle", "store_rows"}
 
 
@@ -22,6 +21,8 @@ class ZipSource(Source):
     """A batch's value is a dict that holds each store's under its key."""
 
     by_key: Mapping[str, StoreSource]
+    kind: str = "Aligned"
+    """Saved states and fingerprints hold this: the name of the feed's class, or subclass."""
 
     @property
     def stores(self) -> list[StoreSource]:
@@ -33,7 +34,7 @@ class ZipSource(Source):
 
     @property
     def fingerprint(self) -> str:
-        return members.joint_fingerprint(_KIND, self.stores)
+        return members.joint_fingerprint(self.kind, self.stores)
 
     @property
     def factors(self) -> dict[str, Mapping[str, NumpyFactors]]:
@@ -44,7 +45,8 @@ class ZipSource(Source):
         return "{" + ", ".join(f"{key!r}: {s.form}" for key, s in self.by_key.items()) + "}"
 
     def with_factors(self, factors: Iterator[Mapping[str, NumpyFactors]]) -> Self:
-        return type(self)({key: store.with_factors(factors) for key, store in self.by_key.items()})
+        scaled = {key: store.with_factors(factors) for key, store in self.by_key.items()}
+        return replace(self, by_key=scaled)
 
     def stream(self, start: Position, caller: Caller) -> Stream:
         keys = list(self.by_key)
@@ -59,10 +61,10 @@ class ZipSource(Source):
 
     def state(self, position: Position) -> dict[str, Any]:
         states = [store.state(position) for store in self.stores]
-        return members.joint_state(_KIND, keys=list(self.by_key), stores=states)
+        return members.joint_state(self.kind, keys=list(self.by_key), stores=states)
 
     def restored(self, state: Mapping[str, Any]) -> tuple[Self, Position]:
-        keys, states = members.state_fields(_KIND, state, "keys", "stores")
+        keys, states = members.state_fields(self.kind, state, "keys", "stores")
         if keys != list(self.by_key):
             raise MismatchError(
                 f"the state was saved with stores {keys!r}, not {list(self.by_key)!r}; "
@@ -71,7 +73,7 @@ class ZipSource(Source):
         labelled = {f"store {key!r}": store for key, store in self.by_key.items()}
         stores, positions = zip(*members.each_restored(labelled, states), strict=True)
         require_one_order(dict(zip(keys, states, strict=True)))
-        return type(self)(dict(zip(keys, stores, strict=True))), positions[0]
+        return replace(self, by_key=dict(zip(keys, stores, strict=True))), positions[0]
 
     def close(self) -> None:
         for store in self.stores:

@@ -1,6 +1,7 @@
 """`actfeed.Aligned`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -40,7 +41,8 @@ class Aligned(Dataset[ZipSource]):
         **options: Any,
     ) -> None:
         opener = TensorOpener({**options, "batch_size": batch_size})
-        super().__init__(open_zip(opener, opener.ranks.share, stores, opener.shared, match), opener)
+        source = open_zip(opener, opener.ranks.share, stores, opener.shared, match)
+        super().__init__(replace(source, kind=type(self).__name__), opener)
 
     @property
     def num_rows(self) -> int:

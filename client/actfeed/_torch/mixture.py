@@ -1,6 +1,7 @@
 """`actfeed.Mixture`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ class Mixture(Dataset[MixSource]):
         with closed_on_error() as stack:
             stack.callback(source.close)
             joiner = Joiner(source, opener.device, opener.deferred_maps)
-        super().__init__(source.map(joiner), opener)
+        super().__init__(replace(source.map(joiner), kind=type(self).__name__), opener)
         self.counts = source.counts
 
     @property

@@ -188,6 +188,31 @@ def test_an_aligned_source_takes_its_own_match(tmp_path, store, mix):
             opened("x")
 
 
+def test_normalize_passes_over_an_aligned_store_that_gives_only_a_column(mix):
+    tokens = {"source": "acts", "arrays": "token", "normalize": None}
+    sources = [{"source": {"x": {"source": "acts", "arrays": "x"}, "token": tokens}}] * 2
+    options = {"weights": [1, 1], "arrays": None}
+    plain, scaled = mix(sources, **options), mix(sources, normalize="standardize", **options)
+    before, after = next(iter(plain)), next(iter(scaled))
+    assert scaled.factors["token"] == {}
+    assert torch.equal(before["token"], after["token"])
+    assert not torch.equal(before["x"], after["x"])
+
+
+@pytest.mark.parametrize(
+    ("base", "stores", "options"),
+    [("Mixture", ["acts"] * 2, {"weights": [1, 1]}), ("Aligned", {"a": "acts", "b": "acts"}, {})],
+)
+def test_a_subclass_saves_and_loads_states_under_its_own_name(daemon, base, stores, options):
+    subclass = type("Mine", (getattr(actfeed, base),), {})
+    with subclass(stores, server=daemon.address, arrays="x", batch_size=10, **options) as feed:
+        feed.seek(3)
+        state = feed.state_dict()
+        feed.seek(0)
+        feed.load_state_dict(state)
+        assert (state["kind"], feed.step, feed.state_dict()) == ("Mine", 3, state)
+
+
 def test_a_source_has_the_defaults_of_a_feed():
     feed, core = (inspect.signature(each).parameters for each in (actfeed.Feed, open_source))
     shared = core.keys() - {"ranks", "share"}
