@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from actfeed._core.arguments import warn
 from actfeed._core.source import Source, Stream, batch_at
+from actfeed._remote.private import leave_at_exit
 from actfeed._remote.receiver import Caller, Tally
 from actfeed_proto.errors import Error, InvalidArgumentError
 from actfeed_storage.order.rows import Position
@@ -124,8 +125,11 @@ def _note_fork() -> None:
 
 @atexit.register
 def _close_all() -> None:
-    for reader in list(_open):
-        reader.close()
+    try:
+        for reader in list(_open):
+            reader.close()
+    finally:
+        leave_at_exit()
 
 
 _open: weakref.WeakSet[Reader[Any]] = weakref.WeakSet()

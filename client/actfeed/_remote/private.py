@@ -1,6 +1,5 @@
 """The daemon of feeds that name no server: one for a process, or for a run's ranks on one host."""
 
-import atexit
 import os
 import secrets
 import threading
@@ -162,7 +161,8 @@ class _Process:
             self.tether = None
 
 
-def _leave_at_exit() -> None:
+def leave_at_exit() -> None:
+    """Close the feeds first: one that is still streaming would start another daemon."""
     # A feed's thread may hold the lock while it waits for a daemon, and exit must not wait for it.
     if _process.lock.acquire(timeout=_PARTING_SECONDS):
         try:
@@ -179,5 +179,4 @@ def _forget_in_child() -> None:
 
 
 _process = _Process()
-atexit.register(_leave_at_exit)
 os.register_at_fork(after_in_child=_forget_in_child)

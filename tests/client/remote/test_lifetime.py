@@ -189,6 +189,24 @@ def test_a_small_budget_does_not_shrink_that_of_a_feed_opened_before(store, open
     assert len(ids_of(default)) == 11
 
 
+LEFT_OPEN = """
+import sys, threading, actfeed
+from actfeed._remote.tether import Tether
+feed = actfeed.Feed(sys.argv[1], batch_size=10)
+next(iter(feed))
+kill = Tether.kill
+def report(tether):
+    print("streams:", sum(thread.name == "actfeed-prefetch" for thread in threading.enumerate()))
+    kill(tether)
+Tether.kill = report
+"""
+
+
+def test_at_exit_the_streams_stop_before_the_private_daemon_and_so_start_no_other(store):
+    command = [sys.executable, "-c", LEFT_OPEN, str(store)]
+    assert subprocess.check_output(command, text=True) == "streams: 0\n"
+
+
 def test_a_missing_store_is_named(tmp_path):
     with pytest.raises(actfeed.errors.NotFoundError, match=r"nothing\.zarr"):
         actfeed.Feed(tmp_path / "nothing.zarr")

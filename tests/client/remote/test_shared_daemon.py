@@ -64,7 +64,7 @@ def obey(orders: Connection, stderr: Connection, variables):
             orders.send(function(*arguments, **options))
         except Exception as error:
             orders.send(error)
-    private._leave_at_exit()  # A child of multiprocessing runs no exit handlers.
+    private.leave_at_exit()  # A child of multiprocessing runs no exit handlers.
 
 
 class Rank:
