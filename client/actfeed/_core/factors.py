@@ -100,7 +100,7 @@ def default_moments(remote: RemoteFeed, name: str) -> Moments:
     remote = remote.of_rows()
     rows, sample = remote.info.rows, 0
     if rows * row_bytes > _EXACT_BYTES:
-        if remote.info.selection != Prefix(rows).digest or not remote.is_commit(rows):
+        if remote.info.selection != Prefix(rows).digest or not remote.is_commit(name, rows):
             sample = _SAMPLE_ROWS
         elif gathered := remote.moments(name, cached_only=True):
             return gathered

@@ -77,11 +77,16 @@ class RemoteFeed:
 
         return self.replicas.run(with_subset, prefer=prefer, stop=stop)
 
-    def is_commit(self, rows: int) -> bool:
-        """Whether the store held exactly this many rows at one of its commits."""
+    def is_commit(self, array: str, rows: int) -> bool:
+        """Whether a commit held exactly this many rows of `array`, which is then not a view."""
+
+        def describe(names: list[str]) -> pb.StoreInfo:
+            request = pb.DescribeStoreRequest(store=self.spec.store, arrays=names, commit_at=rows)
+            return self.run(lambda link: link.reply("DescribeStore", request).store)
+
+        # The daemon lists the views that it is asked for among the arrays, so ask for none.
         names = [name for output in self.spec.outputs for name in output.arrays]
-        request = pb.DescribeStoreRequest(store=self.spec.store, arrays=names, commit_at=rows)
-        return rows in self.run(lambda link: link.reply("DescribeStore", request)).store.commits
+        return rows in describe(names).commits and array in (a.name for a in describe([]).arrays)
 
     def row_ids(self, epoch: int, batch: int) -> Ids:
         def ask(link: Link) -> Ids:

@@ -113,6 +113,17 @@ def test_factors_do_not_depend_on_the_other_arrays(feed):
 
 
 @pytest.mark.usefixtures("small_is_large")
+@pytest.mark.parametrize(("name", "sample"), [("acts[1]", 200), ("stored[1]", None)])
+def test_a_layer_is_sampled_since_the_writer_gathers_whole_arrays(feed, tmp_path, name, sample):
+    rows = ROWS["layer.0"]
+    with actfeed.Writer(tmp_path / "layers") as writer:
+        writer.append({"acts": np.stack([rows, -rows], axis=1), "stored[1]": rows})
+    layer = feed(source=tmp_path / "layers", arrays=name, normalize="standardize")
+    expected = actfeed.Factors.from_moments(layer.moments(sample=sample), "standardize")
+    assert layer.factors[name] == expected
+
+
+@pytest.mark.usefixtures("small_is_large")
 def test_a_commit_keeps_its_exact_factors_however_its_rows_are_named(feed, tmp_path):
     path, options = tmp_path / "items", {"source": tmp_path / "items"}
     with actfeed.Writer(path) as writer:
