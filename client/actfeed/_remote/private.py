@@ -109,7 +109,7 @@ class _Process:
         )
 
     def released(self) -> None:
-        # One that is slow still gets the message, and its other feeds replace it if need be.
+        # A slow daemon reads the message later. If it is frozen and others use it, they replace it.
         heard = not self.tether or self.tether.ask(self._budget(), _PARTING_SECONDS)
         if not (heard or self.claims or self._is_shared()):
             self._kill()

@@ -1,7 +1,7 @@
 """Results that are kept on disk and shared by processes, such as moments and filters' rows.
 
-A key covers all that its result depends on, and a file's checksum covers its key. So a file is
-either right or as good as absent, and any of them can be deleted at any time.
+A key names what its result was worked out from, and a file's checksum covers its key. So a damaged
+or misplaced file counts as absent, and any of them can be deleted at any time.
 """
 
 import contextlib

@@ -314,6 +314,9 @@ class Appender:
 
 
 def _digested(part: Part) -> Part:
-    """A shard written apart enters an append's hash as its digest. Identities depend on that."""
+    """The part of a shard that one rank wrote whole, with each array's checksums hashed.
+
+    Identities have always been made this way, so the same append must keep giving the same one.
+    """
     digests = {n: hashlib.sha256(each).hexdigest().encode() for n, each in part.checksums.items()}
     return part._replace(checksums=digests)

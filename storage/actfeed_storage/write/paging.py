@@ -52,7 +52,8 @@ def pack_moments(sink: Sink, before: Manifest, after: Manifest) -> list[str]:
     """
     spare = []
     names = [name for name, info in before.arrays.items() if info.is_activation]
-    # A store that lists more than this was written by a release that kept only the latest moments.
+    # Only an older release lists more than `_MOST_LISTED` commits, and it kept no moments of the
+    # earlier ones, so they are not looked for.
     start = max(before.paged_commits, after.paged_commits - _MOST_LISTED)
     for first in range(start, after.paged_commits, PAGE_COMMITS):
         for name in names:
