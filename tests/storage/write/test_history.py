@@ -48,6 +48,17 @@ def test_a_store_is_version_1_until_it_has_too_many_commits_to_list(last_listed,
     assert manifest_of(path)["format_version"] == 2
 
 
+def test_an_append_after_an_older_manifest_is_restored_keeps_its_commits_moments(tmp_path):
+    path = with_listed_commits(tmp_path / "s", 1010)
+    facts = commit_often(path, 6)
+    older = (path / "zarr.json").read_bytes()
+    commit_often(path, 12)
+    (path / "zarr.json").write_bytes(older)
+    commit_often(path, 12)
+    store = open_store(path)
+    assert {rows: facts_at(store, rows) for rows in facts} == facts
+
+
 def test_a_copy_says_of_every_commit_what_the_store_said_then(paged, tmp_path):
     path, facts = paged
     store = open_store(shutil.copytree(path, tmp_path / "copy"))

@@ -24,12 +24,16 @@ def pack_slots(
     """
     size = sealed_size(manifest.arrays[name])
     commits = manifest.commits[first - manifest.paged_commits :][:PAGE_COMMITS]
+    # If an older manifest was restored, these commits were packed before and their files are gone.
+    earlier = files.read(pack_place(name, first)) or b""
     for number, commit in enumerate(commits, first):
         key = whole_key(files, manifest, name, commit.rows)
         place = gathered_place(name, key)
         # A commit that adds only empty items shares the moments of the one before it.
         own = History(files, manifest).find(commit.rows)[0] == number
         data = (files.read(place) if own else None) or b""
+        if not is_sealed(key, data) and own:
+            data = earlier[(number - first) * size : (number - first + 1) * size]
         yield (place, data) if is_sealed(key, data) else (None, bytes(size))
 
 
