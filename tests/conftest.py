@@ -1,5 +1,6 @@
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import settings
 
 import actfeed
 import actfeed._torch.workers  # Turns off gRPC's fork handlers before a daemon starts here.
+from actfeed._remote import private
 from tests.daemons import serve
 from tests.support import write_store
 
@@ -24,6 +26,16 @@ def _private_cache_folder(tmp_path_factory):
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(cache / "huggingface")))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _in_a_run_of_its_own(monkeypatch):
+    """pytest's workers are siblings with one script, and so would pass for the ranks of a run."""
+    monkeypatch.setattr(sys, "argv", [f"pytest-{os.getpid()}"])
+    yield
+    if private._process._run and not private._process.claims:
+        private._process.leave()
+        private._process._run = None
 
 
 @pytest.fixture(scope="session")

@@ -37,7 +37,7 @@ class Place:
     convoy: "_Convoy"
     active_at: float = field(default_factory=time.monotonic)
     failure: BaseException | None = None
-    """Of planning the segment that it needs."""
+    """The error that planning its next segment raised."""
 
     def touch(self) -> None:
         self.active_at = self.convoy.tenant.active_at = time.monotonic()
@@ -104,6 +104,7 @@ class Job:
         self.loader.close()
         with self._changed:
             self._changed.wait_for(lambda: not self._plans)
+        self._planner.release()
 
     def segment_for(self, place: Place, caller: Caller, patience: float) -> Segment:
         """The segment that holds the stream's next batch. It may still be loading.
@@ -188,7 +189,7 @@ class Job:
                 self._plan(convoy, last.stop, ahead=True)
 
     def _still_short(self, convoy: _Convoy) -> bool:
-        """Whether read-ahead stops short of the next window, when one takes several segments."""
+        """Whether to read further ahead: a window of several segments is loaded to its end."""
         *_, current = (segment for segment in convoy.segments if segment.entered)
         ahead = len(convoy.segments) - 1 - convoy.segments.index(current)
         if ahead >= _MAX_AHEAD or not isinstance(self.feed.spec.shuffle, Window):

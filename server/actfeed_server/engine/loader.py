@@ -256,7 +256,7 @@ class Loader:
             present[places] = 1
 
     def _report(self, chunks: int, nbytes: int, seconds: float) -> None:
-        """Before anyone may serve what was read, since it puts the store's lineage in doubt."""
+        """Call this before the chunks are served: it is what makes the store be checked again."""
         with self._changed:
             self.chunks_read += chunks
             self.bytes_read += nbytes

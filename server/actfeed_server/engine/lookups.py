@@ -134,5 +134,5 @@ def _in_cache(
         loader.wait(filled.load, caller)
         if budget.enter(lease):
             stack.callback(budget.exit, lease)
-        # A load stops short only when its lease ends, and one that has not ended was entered.
+        # Ending a lease stops its load, so an ended one's chunks may be incomplete.
         yield lease.contents if lease.ended_at is None else None

@@ -1,7 +1,9 @@
 """Turns a place in a job's order into a segment: lists its rows, chooses how to hold them."""
 
+import contextlib
 import functools
 import threading
+from collections.abc import Iterator
 
 from actfeed_server.engine.choice import (
     Choice,
@@ -44,6 +46,7 @@ class Planner:
         self._plan_rows = plan_rows
         self._coverage = Coverage(feed)
         self._listing = threading.Lock()  # The job has reserved the memory for one listing.
+        self._kept_orders: list[contextlib.ExitStack] = []
         self.shortage = Shortage(feed, self._coverage, loader)
 
     def plan(self, start: Position, share: Share, tenant: Tenant, *, ahead: bool) -> Segment | int:
@@ -51,7 +54,7 @@ class Planner:
 
         Read-ahead takes only spare memory. Where there is too little, this returns what it needs.
         """
-        with self._feed.order_of(start.epoch, self._results, self._loader.advance) as order:
+        with self._order(start.epoch) as order:
             listing, sizes = self._listed(order, start, share, tenant)
             budget, pinned = self._budget, self._feed.pinned
             allowances = budget.allowance(tenant), budget.allowance(tenant, listing.wants)
@@ -70,6 +73,23 @@ class Planner:
             segment = self._segment(filled, order, start, share)
         self.shortage.note_segment(segment, choice, sizes, room)
         return segment
+
+    def release(self) -> None:
+        """Give up the orders that were kept for the next plan."""
+        with contextlib.suppress(IndexError):
+            while True:
+                self._kept_orders.pop().close()
+
+    @contextlib.contextmanager
+    def _order(self, epoch: int) -> Iterator[Order]:
+        """It is kept until the next plan, so that no newcomer takes the memory which that needs."""
+        self.release()
+        prepared = self._feed.order_of(epoch, self._results, self._loader.advance)
+        kept = contextlib.ExitStack()
+        try:
+            yield kept.enter_context(prepared)
+        finally:
+            self._kept_orders.append(kept)
 
     def _listed(
         self, order: Order, start: Position, share: Share, tenant: Tenant

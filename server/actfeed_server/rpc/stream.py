@@ -72,14 +72,16 @@ class _Stream:
             self._call.wait_sent((slots or _FRAMED_AHEAD) - 1)
             started = time.perf_counter()
             parcel = self._cursor.next_parcel(credit.batches)
-            if not self._warned and (warning := self._cursor.job.shortage.warning):
-                self._warned = True
-                self._call.reply(pb.Reply(warning=warning))
-            header = self._header(parcel, slot)
-            if header.in_ring:
-                self._send_in_ring(parcel, header, started)
-            else:
-                self._send_in_frames(parcel, header, started)
+            try:
+                header = self._header(parcel, slot)
+                if not self._warned and (warning := self._cursor.job.shortage.warning):
+                    self._warned = True
+                    self._call.reply(pb.Reply(warning=warning))
+                send = self._send_in_ring if header.in_ring else self._send_in_frames
+                send(parcel, header, started)
+            except BaseException:
+                parcel.release()  # A lease that is entered can never be revoked.
+                raise
 
     def _header(self, parcel: StreamParcel, slot: int | None) -> pb.Parcel:
         cursor, (hits, misses) = self._cursor, self._counted

@@ -326,3 +326,16 @@ def test_a_store_whose_reads_hang_takes_no_threads_from_another(big, store, monk
             assert not any(future.done() for future in hung)
         finally:
             freed.set()
+
+
+def test_a_newcomer_cannot_take_the_memory_of_a_running_jobs_order(big):
+    options = {"where": "row_id % 300 == 0", "shuffle": Window(rows=32, block_rows=1)}
+    with job(big, 1, batch_size=4, **options) as bench:
+        expected, stream = bench.expected(range(60)), bench.stream()
+        assert stream.cursor.job.feed.order.nbytes > 4096
+        served = stream.take(1)
+        eventually(lambda: not stream.cursor.job._plans)
+        bench.engine.results.drop_unused(bench.budget.limit)
+        usage = bench.budget.usage()
+        bench.callback(bench.engine.reserve(usage.limit - usage.reserved, "a newcomer").release)
+        assert served + stream.take(59) == expected  # Through two ends of an epoch.
