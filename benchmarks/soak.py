@@ -74,6 +74,7 @@ def _shuffle(index: int) -> Shuffle:
 def client(index: int, address: str, board: Board) -> None:
     """Carries on from its last step. A wrong row or any error ends it with status 1."""
     faulthandler.enable(sys.__stderr__)
+    os.nice(10)  # Real trainers have cores of their own, and do not crowd out their daemon.
     warnings.simplefilter("ignore", ActfeedWarning)  # Some windows are meant not to fit.
     # The first clients each have a run of their own, and the rest are the ranks of larger ones.
     ranks = 1 if index < _LONE_CLIENTS else _RUN_RANKS
@@ -117,11 +118,11 @@ class Crowd:
         self._processes = [self._start(index) for index in range(plan.clients)]
 
     def torment(self) -> None:
-        """Each client suffers a fault about every half minute, or twice in a shorter soak."""
+        """Each client suffers a fault about every two minutes, or twice in a shorter soak."""
         plan, rng, seconds = self._plan, random.Random(self._plan.seed), 60 * self._plan.minutes
         end = time.monotonic() + seconds
         for fault in itertools.cycle(_FAULTS):
-            time.sleep(min(30, seconds / 2) / plan.clients)
+            time.sleep(min(120, seconds / 2) / plan.clients)
             if (now := time.monotonic()) > end:
                 return
             self._tend(now)

@@ -34,8 +34,13 @@ class Ring:
             connection.connect(local.socket_address(offer.socket))
             if not local.peer_is_same_user(connection):
                 raise PermissionError("the daemon runs as another user")
-            connection.sendall(offer.ticket)
-            _, descriptors, _, _ = socket.recv_fds(connection, 1, 1, socket.MSG_CMSG_CLOEXEC)
+            try:
+                connection.sendall(offer.ticket)
+                answer, descriptors, *_ = socket.recv_fds(connection, 1, 1, socket.MSG_CMSG_CLOEXEC)
+            except ConnectionError:
+                answer = b""
+        if not answer:  # This process was slow or stopped, and its stream ended meanwhile.
+            raise TimeoutError("the daemon no longer offers that ring")
         if not descriptors:
             raise OSError("the daemon did not hand over its ring")
         try:

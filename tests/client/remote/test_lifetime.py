@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 import actfeed
-from actfeed._remote import private
+from actfeed._remote import private, receiver
+from actfeed._remote.ring import Ring
 from tests.daemons import eventually, metric, serve
 from tests.support import ids_of
 
@@ -218,3 +219,22 @@ def test_importing_actfeed_and_asking_for_help_do_not_load_torch():
         "cli.build_app(); actfeed.Writer; actfeed.Window; sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("transport", ["shm", "auto"])
+def test_a_ring_that_is_gone_before_it_is_collected_is_asked_for_again(
+    open_feed, monkeypatch, transport
+):
+    """As when a trainer is stopped between hearing of its ring and collecting it."""
+    offers = []
+
+    def late(offer, on_free):
+        if not offers:
+            offer.ticket = bytes(len(offer.ticket))
+        offers.append(offer)
+        return Ring(offer, on_free)
+
+    monkeypatch.setattr(receiver, "Ring", late)
+    feed = open_feed(transport=transport)
+    assert len(ids_of(feed)) == 11
+    assert (len(offers), feed.stats()["transport"]) == (2, "shm")
