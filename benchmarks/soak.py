@@ -1,7 +1,8 @@
 """Many clients stream from one capped daemon while they stall, freeze, die and reconnect.
 
-Every row is checked. The daemon must stay within `--memory` + 200 MB, and afterwards be back at
-the threads, descriptors and memory that it started with. Linux only.
+Every row is checked against its id, and the ids against the order in a client's first batch and
+every 64th. The daemon must stay within `--memory` + 200 MB, and afterwards be back at the threads,
+descriptors and memory that it started with. Linux only.
 """
 
 import argparse
@@ -41,6 +42,7 @@ _OVERHEAD = 200_000_000
 _FREE_HEAP = 32 << 20  # What the daemon tells glibc that it may keep.
 _STACK_BYTES = 256 << 10
 _LONE_CLIENTS, _RUN_RANKS = 32, 32
+_ORDER_CHECK_STEPS = 64  # Each check is a call, and a loaded daemon accepts only tens a second.
 _FAULTS = ("stall", "freeze", "kill", "reopen")
 _PAUSES = (1, 1, 5, 15, 75)  # The last two outlast an idle feed's lease, and gRPC's keepalive.
 _SETTLE_SECONDS = 120  # gRPC ends a spare thread only after it has been idle for 20 s.
@@ -92,9 +94,11 @@ def client(index: int, address: str, board: Board) -> None:
         name=f"soak-{index - rank}",
     ) as feed:
         feed.seek(board.steps[index])
-        for batch in feed.iter_steps():
-            ids = feed.row_ids(feed.step - 1).numpy()
-            ids = ids[rank * len(ids) // ranks : (rank + 1) * len(ids) // ranks]
+        for count, batch in enumerate(feed.iter_steps()):
+            ids = batch["row_id"].numpy()
+            if count % _ORDER_CHECK_STEPS == 0:
+                ids = feed.row_ids(feed.step - 1).numpy()
+                ids = ids[rank * len(ids) // ranks : (rank + 1) * len(ids) // ranks]
             expected = {"row_id": ids, "token": ids % 997, "x": rows_for(ids, WIDTH)}
             for name, values in expected.items():
                 if not np.array_equal(batch[name].numpy(), values):

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from typing import Any, Self
@@ -27,6 +28,7 @@ from actfeed_storage.io.files import close_idle_files
 logger = logging.getLogger(__name__)
 
 _SPARE_THREADS = 16  # For refusals, when every admitted call holds a thread.
+_RELEASE_GAP = 50  # A busy daemon spends a fiftieth of its time on giving memory back.
 _FAREWELL_SECONDS = 0.5  # For the last statuses to reach their clients.
 _GRPC_OPTIONS = (
     ("grpc.so_reuseport", 0),
@@ -99,14 +101,19 @@ class Daemon:
             stopped.wait()
 
     def _keep_house(self) -> None:
-        limits, ended = self.engine.limits, 0
+        limits, ended, release_at = self.engine.limits, 0, 0.0
         while not self._closing.wait(min(1.0, limits.stall_seconds / 4, limits.idle_seconds / 4)):
             try:
                 self.service.cut_stalled()
                 self.engine.results.expire()
+                busy = bool(self.service.calls.current())
+                if busy and time.monotonic() < release_at:
+                    continue
                 if ended != (ended := self.service.ended_calls):
-                    release_memory()
-                    if not self.service.calls.current():
+                    began = time.thread_time()
+                    release_memory()  # It stops every thread, for longer the more calls there are.
+                    release_at = time.monotonic() + _RELEASE_GAP * (time.thread_time() - began)
+                    if not busy:
                         close_idle_files()  # An open file keeps a deleted store on the disk.
             except Exception:
                 logger.exception("housekeeping failed")

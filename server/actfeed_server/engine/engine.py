@@ -31,7 +31,6 @@ T = TypeVar("T")
 _ROOM_ROUNDS, _ROOM_SECONDS = 3, 0.3
 _REST_SECONDS = 0.25  # Streams busier than this would only end one another, over and over.
 _SCAN_SHARE = 4  # A scan reads ahead in at most this fraction of the unreserved memory.
-_JOBS_READING = 4  # A store has threads for this many jobs at full speed. More take turns.
 
 
 @dataclass(eq=False)
@@ -162,7 +161,7 @@ class Engine:
     def _read_threads(self, pinned: PinnedStore) -> ElasticPool:
         files = pinned.store.files
         with self._lock:
-            threads = ElasticPool(_JOBS_READING * files.concurrency, "actfeed-read")
+            threads = ElasticPool(files.threads, "actfeed-read")
             return self._readers.setdefault(files.location, threads)
 
     def _report_read(

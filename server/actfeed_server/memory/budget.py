@@ -14,7 +14,7 @@ The budget never calls its users. They learn that a lease was revoked when they 
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from actfeed_server.limits import OverLimitError
@@ -55,6 +55,8 @@ class Lease:
     ended_at: float | None = None
     closed: bool = False
     """No one may enter it any more."""
+    counting: threading.Lock = field(default_factory=threading.Lock)
+    """Guards `users` and `holds`. Hundreds of streams would queue for the budget's own lock."""
 
     def charge(self) -> float:
         """Its bytes, with each chunk divided equally among the leases that pin it."""
@@ -213,24 +215,24 @@ class Budget:
 
     def enter(self, lease: Lease) -> bool:
         """Keep the lease's memory until `exit`. False if it is too late."""
-        with self._lock:
-            lease.users += not lease.closed
-            return not lease.closed
+        with lease.counting:
+            lease.users += (is_open := not lease.closed)
+            return is_open
 
     def exit(self, lease: Lease) -> None:
-        with self._lock:
+        with lease.counting:
             lease.users -= 1
-            self._free_if_unused(lease)
+        self._free_if_ended(lease)
 
     def hold(self, lease: Lease) -> None:
         """From inside the lease, keep it open past its end until `let_go`, unless it is needed."""
-        with self._lock:
+        with lease.counting:
             lease.holds += 1
 
     def let_go(self, lease: Lease) -> None:
-        with self._lock:
+        with lease.counting:
             lease.holds -= 1
-            self._free_if_unused(lease)
+        self._free_if_ended(lease)
 
     def end(self, lease: Lease) -> None:
         with self._lock:
@@ -314,15 +316,22 @@ class Budget:
             lease.ended_at = time.monotonic()
             self._free_if_unused(lease)
 
+    def _free_if_ended(self, lease: Lease) -> None:
+        if lease.ended_at is not None:  # Otherwise whoever ends it will see the new counts.
+            with self._lock:
+                self._free_if_unused(lease)
+
     def _free_if_unused(self, lease: Lease) -> None:
-        held = lease.holds and not lease.closed
-        if lease.ended_at is None or lease.users or held or lease not in self._leases:
-            return
+        with lease.counting:
+            held = lease.holds and not lease.closed
+            if lease.ended_at is None or lease.users or held or lease not in self._leases:
+                return
+            lease.closed = True
         self._leases.remove(lease)
         self._private -= lease.private_bytes
         for pinned in lease.pinned:
             self._cache.unpin(pinned)
-        lease.pinned, lease.contents, lease.closed = [], None, True
+        lease.pinned, lease.contents = [], None
         self._cache.shrink(self._room())  # The limit may have been lowered meanwhile.
         self._freed.notify_all()
 

@@ -20,6 +20,7 @@ from actfeed_proto.wire import HEARTBEAT_SECONDS
 logger = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 2.0  # For a client to read why its call was ended, before it is cut off.
+_BACK_OFF, _MOST_HEARTBEAT_SECONDS = 30, 4.0
 
 _Item = tuple[Future[None] | None, Iterable[bytes]]
 
@@ -37,6 +38,7 @@ class Call:
         self.resting_since = math.inf
         """When a stream spent its last credit. It is infinity while the client is owed anything."""
         self._heartbeats = heartbeats
+        self._heartbeat_seconds = HEARTBEAT_SECONDS
         self._outbox: queue.SimpleQueue[_Item | Error | None] = queue.SimpleQueue()
         self._sent = threading.Condition()
         self._unsent = 0
@@ -120,7 +122,7 @@ class Call:
     def _messages(self) -> Iterator[bytes]:
         while True:
             try:
-                item = self._outbox.get(timeout=HEARTBEAT_SECONDS)
+                item = self._outbox.get(timeout=self._heartbeat_seconds)
             except queue.Empty:
                 yield from self._heartbeat()
                 continue
@@ -131,7 +133,7 @@ class Call:
             ready, messages = item
             while ready:
                 try:
-                    failure = ready.exception(HEARTBEAT_SECONDS)
+                    failure = ready.exception(self._heartbeat_seconds)
                 except TimeoutError:
                     yield from self._heartbeat()
                     continue
@@ -152,7 +154,12 @@ class Call:
     def _heartbeat(self) -> Iterator[bytes]:
         stalled, self._progressed = not self._progressed and self.resting_since == math.inf, False
         if self._heartbeats:
+            began = time.monotonic()
             yield pb.Reply(heartbeat=pb.Heartbeat(stalled=stalled)).SerializeToString()
+            # gRPC has one queue of events, and accepts one new call for each trip through it. So
+            # when sending shows that the queue is long, heartbeats must not keep it so.
+            paced = _BACK_OFF * (time.monotonic() - began)
+            self._heartbeat_seconds = min(max(HEARTBEAT_SECONDS, paced), _MOST_HEARTBEAT_SECONDS)
 
     def _work(self, work: Callable[["Call"], None]) -> None:
         with self.stack:

@@ -96,7 +96,7 @@ class CachedFiles(Files):
 
     def __init__(self, remote: Files, folder: Path, limit: int) -> None:
         self.location = remote.location
-        self.concurrency = remote.concurrency
+        self.threads, self.concurrency = remote.threads, remote.concurrency
         self.gap_bytes = remote.gap_bytes
         self.scratch_bytes = remote.scratch_bytes + _FETCH_PAGES * _PAGE_BYTES
         self._remote = remote

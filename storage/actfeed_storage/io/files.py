@@ -75,6 +75,8 @@ class Files(ABC):
     """The files under a store's root, by keys such as `resid/c/0/0`."""
 
     location: str
+    threads: int = 16
+    """For all of a daemon's reads together. Local ones compete with its other work for the GIL."""
     concurrency: int = 16
     """How many reads are worth keeping in flight."""
     gap_bytes: int = 4 << 10

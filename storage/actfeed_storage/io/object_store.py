@@ -22,6 +22,7 @@ _Request = Callable[[Callable[[Any], Any]], Any]
 class ObjectFiles(Files):
     """The objects under a URL. Credentials and endpoints come from the environment."""
 
+    threads = 256
     concurrency = 64
     gap_bytes = 64 << 10
     scratch_bytes = 4 * _PIECE_BYTES
