@@ -92,6 +92,7 @@ def client(index: int, address: str, board: Board) -> None:
         world_size=ranks,
         transport=("shm", "grpc")[index % 2],
         name=f"soak-{index - rank}",
+        timeout=120,  # By default a feed soon gives up on a daemon that has never answered it.
     ) as feed:
         feed.seek(board.steps[index])
         for count, batch in enumerate(feed.iter_steps()):
