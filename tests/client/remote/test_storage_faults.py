@@ -75,8 +75,10 @@ def test_an_append_from_another_host_does_not_end_a_reader(
     monkeypatch.setattr(local_files._DirectPolicy, "use_direct", lambda self, *_: self.enabled)
     path = write_store(tmp_path / "s", 41, 8192, chunk_rows=2, compression=compression)
     reader = open_reader(path, "x", direct_io=direct, retry_seconds=0)
-    for _ in range(2):
+    for _ in range(10):  # A daemon in this process may close the idle file before it goes stale.
         assert_array_equal(reader.read_rows(0, 41), rows_for(range(41), 8192))
+        if nfs():
+            break
         write_store(path, 7, 8192, mode="a", chunk_rows=2, compression=compression)
     assert nfs()
 
