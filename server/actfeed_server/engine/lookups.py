@@ -10,10 +10,11 @@ import numpy as np
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_server.engine.choice import ROW_PLAN_BYTES
 from actfeed_server.engine.engine import Engine
+from actfeed_server.engine.listing import Listing
 from actfeed_server.engine.loader import Loader, ReadLimits
 from actfeed_server.engine.parcels import Parcel, parcel_offsets
 from actfeed_server.engine.pinned import PinnedStore, pin_store
-from actfeed_server.engine.segment import Contents, Filler, Listing
+from actfeed_server.engine.segment import Contents, Filler
 from actfeed_server.engine.spec import Caller, FeedSpec
 from actfeed_server.memory.budget import Budget, Tenant
 from actfeed_server.memory.results import Progress

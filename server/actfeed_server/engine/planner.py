@@ -18,8 +18,9 @@ from actfeed_server.engine.choice import (
 )
 from actfeed_server.engine.coverage import Coverage
 from actfeed_server.engine.feeds import ResolvedFeed
+from actfeed_server.engine.listing import Listing
 from actfeed_server.engine.loader import Load, Loader
-from actfeed_server.engine.segment import Filled, Filler, Listing, Segment
+from actfeed_server.engine.segment import Filled, Filler, Segment
 from actfeed_server.engine.shortage import Shortage
 from actfeed_server.engine.sizing import lanes_read, window_rows
 from actfeed_server.memory.budget import Budget, Tenant
