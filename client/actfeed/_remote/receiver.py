@@ -9,10 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from actfeed._remote.buffers import Buffers
 from actfeed._remote.credits import Credits, Demand
 from actfeed._remote.feed import RemoteFeed
 from actfeed._remote.link import Link, Replies
-from actfeed._remote.parcels import Buffers, item_lengths, output_arrays, receive_data
+from actfeed._remote.parcels import item_lengths, output_arrays, receive_data
+from actfeed._remote.pins import Pinner, Pins
 from actfeed._remote.replicas import Stop
 from actfeed._remote.ring import Ring
 from actfeed_proto import local
@@ -31,6 +33,7 @@ class StreamOptions:
     prefetch: int
     transport: str
     name: str
+    pinner: Pinner | None = None
 
 
 @dataclass(eq=False)
@@ -187,15 +190,19 @@ class Receiver:
             self._retire_ring()
             credits = self._credits = Credits(start, self._demand, self._received)
             replies = link.replies("Stream", credits.requests())
+            pins = Pins(options.pinner) if options.pinner else None
             try:
-                self._receive(link, replies, credits)
+                self._receive(link, replies, credits, pins)
             finally:
                 replies.close()
                 credits.end()
+                if pins:
+                    pins.close()  # Before the ring is retired.
 
-    def _receive(self, link: Link, replies: Replies, credits: Credits) -> None:
+    def _receive(self, link: Link, replies: Replies, credits: Credits, pins: Pins | None) -> None:
         """Returns only if the stream must start again without a ring."""
-        idle_since, buffers = time.perf_counter(), Buffers(self._options.prefetch + SPARE_SLOTS)
+        buffers = Buffers(self._options.prefetch + SPARE_SLOTS, pins)
+        idle_since = time.perf_counter()
         for reply, first in replies:
             if reply.HasField("parcel"):
                 data = _parcel_data(reply.parcel, first, replies, credits.ring, buffers)
@@ -207,7 +214,7 @@ class Receiver:
                 self._queue.put(reply.warning)
             elif reply.HasField("ring"):
                 try:
-                    credits.ring = Ring(reply.ring, credits.wake)
+                    credits.ring = Ring(reply.ring, credits.wake, pins)
                 except OSError as error:
                     return self._without_ring(link, error)
                 credits.wake(reply)

@@ -10,7 +10,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from actfeed._remote.pins import Pins
 from actfeed_proto import local
+from actfeed_proto.errors import UnavailableError
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_storage.base.dtypes import Bytes
 
@@ -21,7 +23,9 @@ _MAX_RETIRED = 32
 class Ring:
     """A slot is free, credited to the daemon, or lent to the caller until its last view dies."""
 
-    def __init__(self, offer: pb.Ring, on_free: Callable[[object], None]) -> None:
+    def __init__(
+        self, offer: pb.Ring, on_free: Callable[[object], None], pins: Pins | None = None
+    ) -> None:
         """Raises `OSError` unless the daemon is on this host and belongs to this user.
 
         `on_free` runs wherever a batch dies, so it must be a built-in that takes no lock. Python
@@ -40,7 +44,7 @@ class Ring:
             except ConnectionError:
                 answer = b""
         if not answer:  # This process was slow or stopped, and its stream ended meanwhile.
-            raise TimeoutError("the daemon no longer offers that ring")
+            raise UnavailableError("the daemon withdrew its shared memory before it was taken")
         if not descriptors:
             raise OSError("the daemon did not hand over its ring")
         try:
@@ -58,6 +62,9 @@ class Ring:
         # An old ring holds a descriptor while the caller keeps a batch in it, so stop lending.
         if len(_retired) >= _MAX_RETIRED:
             self._lendable = 0
+        if pins:  # A GPU's batches give their slot back before the next is taken.
+            self._lendable = max(1, self._lendable)
+            pins.add(np.frombuffer(self._memory, np.uint8))
 
     def credit(self, count: int) -> list[int]:
         """Up to `count` free slots, for the daemon to fill."""
@@ -83,7 +90,10 @@ class Ring:
         self._on_free(slot)
 
     def retire(self) -> None:
-        """The stream has ended. Keep only the memory that the caller's batches are in."""
+        """The stream has ended. Keep only the memory that the caller's batches are in.
+
+        The ring must be unpinned first.
+        """
         with self._lock:
             self._collect()
             kept = set(self._lent)

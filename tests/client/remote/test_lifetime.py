@@ -228,11 +228,11 @@ def test_a_ring_that_is_gone_before_it_is_collected_is_asked_for_again(
     """As when a trainer is stopped between hearing of its ring and collecting it."""
     offers = []
 
-    def late(offer, on_free):
+    def late(offer, *rest):
         if not offers:
             offer.ticket = bytes(len(offer.ticket))
         offers.append(offer)
-        return Ring(offer, on_free)
+        return Ring(offer, *rest)
 
     monkeypatch.setattr(receiver, "Ring", late)
     feed = open_feed(transport=transport)
