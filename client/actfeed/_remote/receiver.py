@@ -221,6 +221,8 @@ class Receiver:
         raise UnavailableError("the daemon ended the stream")
 
     def _without_ring(self, link: Link, error: OSError) -> None:
+        if isinstance(error, UnavailableError):
+            raise error
         # A daemon that has just died or hung looks like one on another host, so ask it again.
         request = pb.DescribeStoreRequest(store=self._feed.spec.store, commit_at=0)
         link.reply("DescribeStore", request)

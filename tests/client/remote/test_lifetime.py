@@ -223,7 +223,7 @@ def test_importing_actfeed_and_asking_for_help_do_not_load_torch():
 
 @pytest.mark.parametrize("transport", ["shm", "auto"])
 def test_a_ring_that_is_gone_before_it_is_collected_is_asked_for_again(
-    open_feed, monkeypatch, transport
+    open_feed, monkeypatch, caplog, transport
 ):
     """As when a trainer is stopped between hearing of its ring and collecting it."""
     offers = []
@@ -238,3 +238,4 @@ def test_a_ring_that_is_gone_before_it_is_collected_is_asked_for_again(
     feed = open_feed(transport=transport)
     assert len(ids_of(feed)) == 11
     assert (len(offers), feed.stats()["transport"]) == (2, "shm")
+    assert "the daemon withdrew its shared memory" in caplog.text
