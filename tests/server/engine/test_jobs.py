@@ -14,6 +14,7 @@ import actfeed
 from actfeed import Window
 from actfeed_proto.errors import SubsetMissingError
 from actfeed_server.engine import lookups
+from actfeed_storage.io.files import Files
 from actfeed_storage.order import rows as row_orders
 from actfeed_storage.order.selection import from_sorted_ids
 from actfeed_storage.read.tagged_reader import TaggedReader
@@ -311,17 +312,20 @@ def test_a_slow_disk_gets_small_reads_since_each_is_progress(big, monkeypatch, r
 
 
 def test_a_store_whose_reads_hang_takes_no_threads_from_another(big, store, monkeypatch):
-    freed, real = threading.Event(), TaggedReader.read
+    freed, real, hanging = threading.Event(), TaggedReader.read, set()
 
     def read(reader, *arguments):
-        return (reader.rows != ROWS or freed.wait(60)) and real(reader, *arguments)
+        if reader.rows == ROWS:
+            hanging.add(threading.get_ident())
+            freed.wait(60)
+        return real(reader, *arguments)
 
     monkeypatch.setattr(TaggedReader, "read", read)
     with job(big, 200) as bench, ThreadPoolExecutor(8) as threads:
         bench.engine.catalog.served.stores["other"] = str(store)
         hung = [threads.submit(bench.stream(seed=seed).take, 1) for seed in range(8)]
-        eventually(lambda: sum(t.name == "actfeed-read" for t in threading.enumerate()) >= 64)
         try:
+            eventually(lambda: len(hanging) == Files.threads)
             assert len(bench.stream(store="other").take(3)) == 3
             assert not any(future.done() for future in hung)
         finally:
