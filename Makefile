@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+KERNELS := storage/actfeed_storage/kernels/c
 PROTO := actfeed_proto/v1/actfeed.proto
 # An old generator, so that the generated code runs on protobuf 5 to 7. It is kept apart from the
 # environment because it pins protobuf itself.
@@ -9,7 +10,7 @@ PROTOC := PYTHONPATH=.venv/protoc $(BIN)/python -m grpc_tools.protoc -I proto
 
 setup: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml setup.py constraints.txt $(wildcard $(KERNELS)/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e ".[dev]"
 	touch $@

@@ -11,6 +11,7 @@ from actfeed_server.engine.sizing import StreamBuffers
 from actfeed_server.engine.spec import StreamCaller
 from actfeed_server.memory.budget import IDLE_SECONDS, Budget
 from actfeed_storage.base.dtypes import Bytes
+from actfeed_storage.kernels.loops import gather
 from actfeed_storage.order.rows import Batches, Position
 
 _LEAST_PATIENCE_SECONDS = 1.0
@@ -147,7 +148,9 @@ class StreamParcel(Parcel):
         if lease and (self._inside or cursor.budget.enter(lease)):
             began = time.perf_counter()
             try:
-                lease.contents.arrays[name](self._entries[rows], out)
+                located = lease.contents.arrays[name](self._entries[rows])
+                # Only a ring's parcel is filled from inside, and the client's core reads that next.
+                gather([located], out, None, self._inside)
             finally:
                 if not self._inside:
                     cursor.budget.exit(lease)

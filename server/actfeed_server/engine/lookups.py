@@ -20,6 +20,7 @@ from actfeed_server.memory.budget import Budget, Tenant
 from actfeed_server.memory.results import Progress
 from actfeed_storage.base.dtypes import Bytes, Ids
 from actfeed_storage.derived.moments import Moments, cached_moments, compute_moments, moments_bytes
+from actfeed_storage.kernels import loops
 from actfeed_storage.order.rows import Batches
 from actfeed_storage.order.selection import checked_ids
 
@@ -115,7 +116,7 @@ class _Gathered(Parcel):
 
     def take(self, name: str, rows: slice, out: Bytes) -> None:
         if self._contents:
-            self._contents.arrays[name](np.arange(rows.start, rows.stop), out)
+            loops.gather([self._contents.arrays[name](np.arange(rows.start, rows.stop))], out)
         else:
             self._loader.read_rows(self._readers[name], self.ids[rows], out, self._caller)
 

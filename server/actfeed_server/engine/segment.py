@@ -18,12 +18,12 @@ from actfeed_server.memory.chunks import Want
 from actfeed_server.memory.pool import map_memory
 from actfeed_storage.base.dtypes import Bytes, Ids
 from actfeed_storage.format.arrays import ArrayInfo
-from actfeed_storage.kernels.rows import copy_rows
+from actfeed_storage.kernels.loops import Rows
 from actfeed_storage.order.rows import Batches, Position, Share
 from actfeed_storage.order.selection import Selection
 
-CopyOut = Callable[[Ids, Bytes], None]
-"""Writes the rows of one array that lie at these entries of a segment's ids."""
+Locate = Callable[[Ids], Rows]
+"""Where one array's rows lie, for these entries of a segment's ids. Good only inside the lease."""
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Contents:
     """What a segment's lease pays for. Nothing else may keep a reference to it."""
 
     batches: Batches
-    arrays: dict[str, CopyOut] = field(default_factory=dict)
+    arrays: dict[str, Locate] = field(default_factory=dict)
     tasks: Iterator[Task] | None = None
     hits: int = 0
 
@@ -147,7 +147,7 @@ class Filler:
                 size = reader.info.row_bytes
                 stage = np.frombuffer(map_memory(count * size), np.uint8, count * size)
                 outs.append((reader, table := stage.reshape(count, size)))
-                contents.arrays[name] = functools.partial(copy_rows, table)
+                contents.arrays[name] = functools.partial(Rows, table)
             contents.tasks = self.loader.row_tasks(outs, batches.ids)
             return self._started(lease, contents)
 
@@ -188,14 +188,12 @@ def _next_task(budget: Budget, lease: Lease) -> Task | None:
     return within_lease
 
 
-def _from_chunks(
-    table: Bytes, ids: Ids, shifts: Ids, places: Places, entries: Ids, out: Bytes
-) -> None:
+def _from_chunks(table: Bytes, ids: Ids, shifts: Ids, places: Places, entries: Ids) -> Rows:
     """A row lies at its id plus its chunk's shift, which is inside a slot that the lease pins."""
     sources = shifts.take(places.take(entries))
     sources += ids.take(entries)
-    copy_rows(table, sources, out)
+    return Rows(table, sources)
 
 
-def _from_selection(table: Bytes, ranks: Ids, entries: Ids, out: Bytes) -> None:
-    copy_rows(table, ranks.take(entries), out)
+def _from_selection(table: Bytes, ranks: Ids, entries: Ids) -> Rows:
+    return Rows(table, ranks.take(entries))

@@ -7,7 +7,7 @@ import numpy as np
 
 from actfeed_storage.base.dtypes import Array, Bytes, Ids
 from actfeed_storage.format.arrays import ArrayInfo
-from actfeed_storage.kernels.rows import copy_rows
+from actfeed_storage.kernels.loops import Rows, gather
 from actfeed_storage.read.chunks import ChunkReader
 
 _SCRATCH_BYTES = 1 << 20
@@ -57,4 +57,4 @@ def pick_rows(
     """Write the rows `ids` to `out[places]`, from `data`, which holds the ascending `chunks`."""
     numbers = ids // info.chunk_rows
     sources = ids + (chunks.searchsorted(numbers) - numbers) * info.chunk_rows
-    copy_rows(data.reshape(-1, info.row_bytes), sources, out, places)
+    gather([Rows(data.reshape(-1, info.row_bytes), sources)], out, places)

@@ -1,0 +1,58 @@
+/* What the kernels share. `_native.pyi` has their signatures, and `reference/` their meaning.
+ *
+ * Each kernel checks its arguments while it holds the GIL, and copies any indices that it will
+ * follow, because another thread could change them afterwards. Only then does it release the GIL.
+ */
+#ifndef ACTFEED_KERNELS_H
+#define ACTFEED_KERNELS_H
+
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__x86_64__) && !defined(ACTFEED_PORTABLE)
+#define KERNELS_X86 1
+#endif
+
+/* arguments.c: each returns false or NULL with an exception set. */
+
+/* A `[rows, width]` array of bytes, whose rows may lie apart. */
+typedef struct {
+    Py_buffer view;
+    char *data;
+    size_t rows, width, stride;
+} Table;
+
+bool table_open(Table *table, PyObject *array, bool writable);
+void table_close(Table *table); /* Also of a zeroed table, and of one that failed to open. */
+
+/* A copy of a flat int64 array, each of whose values is in `range(limit)`. Use PyMem_Free. */
+int64_t *indices_copy(PyObject *array, uint64_t limit, size_t *count);
+
+/* gather.c */
+
+typedef struct {
+    Table table;
+    int64_t *sources;
+} Layer;
+
+/* Layers of equal length. A row of the stack is that row of each layer, side by side. */
+typedef struct {
+    Layer *layers;
+    size_t depth, rows, width;
+} Stack;
+
+bool stack_open(Stack *stack, PyObject *layers);
+void stack_close(Stack *stack); /* Also of a zeroed stack, and of one that failed to open. */
+
+/* Write `count` rows from `first` on, one after another. It needs no GIL. */
+void stack_copy(const Stack *stack, size_t first, size_t count, char *out);
+
+/* The module's functions. */
+
+PyObject *kernel_gather(PyObject *module, PyObject *arguments);
+
+#endif

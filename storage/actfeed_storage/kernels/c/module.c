@@ -1,0 +1,16 @@
+/* The extension's table of functions. */
+
+#include "kernels.h"
+
+static PyMethodDef functions[] = {
+    {"gather", kernel_gather, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef module = {
+    .m_base = PyModuleDef_HEAD_INIT,
+    .m_name = "_native",
+    .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&module); }

@@ -1,0 +1,19 @@
+"""The kernels: in C where that was compiled, and otherwise their twins in `reference`."""
+
+import importlib.util
+
+from actfeed_storage.kernels.reference.gather import Rows
+
+# An extension that is there and fails to load is an error, and not a reason to run slowly.
+COMPILED = importlib.util.find_spec("actfeed_storage.kernels._native") is not None
+
+if COMPILED:
+    from actfeed_storage.kernels._native import gather
+else:
+    from actfeed_storage.kernels.reference.gather import gather
+
+__all__ = [
+    "COMPILED",
+    "Rows",
+    "gather",
+]

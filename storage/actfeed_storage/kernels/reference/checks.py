@@ -1,0 +1,8 @@
+"""What every kernel asks of its indices."""
+
+from actfeed_storage.base.dtypes import Ids
+
+
+def check_indices(indices: Ids, limit: int) -> None:
+    if len(indices) and not 0 <= int(indices.min()) <= int(indices.max()) < limit:
+        raise IndexError(f"an index is outside range({limit})")
