@@ -312,20 +312,20 @@ def test_a_slow_disk_gets_small_reads_since_each_is_progress(big, monkeypatch, r
 
 
 def test_a_store_whose_reads_hang_takes_no_threads_from_another(big, store, monkeypatch):
-    freed, real, hanging = threading.Event(), TaggedReader.read, set()
+    freed, real, earlier = threading.Event(), TaggedReader.read, set(threading.enumerate())
 
     def read(reader, *arguments):
-        if reader.rows == ROWS:
-            hanging.add(threading.get_ident())
-            freed.wait(60)
-        return real(reader, *arguments)
+        return (reader.rows != ROWS or freed.wait(60)) and real(reader, *arguments)
+
+    def readers():
+        return sum(t.name == "actfeed-read" for t in set(threading.enumerate()) - earlier)
 
     monkeypatch.setattr(TaggedReader, "read", read)
     with job(big, 200) as bench, ThreadPoolExecutor(8) as threads:
         bench.engine.catalog.served.stores["other"] = str(store)
         hung = [threads.submit(bench.stream(seed=seed).take, 1) for seed in range(8)]
         try:
-            eventually(lambda: len(hanging) == Files.threads)
+            eventually(lambda: readers() == Files.threads)
             assert len(bench.stream(store="other").take(3)) == 3
             assert not any(future.done() for future in hung)
         finally:
