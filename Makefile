@@ -6,7 +6,7 @@ PROTO := actfeed_proto/v1/actfeed.proto
 # environment because it pins protobuf itself.
 PROTOC := PYTHONPATH=.venv/protoc $(BIN)/python -m grpc_tools.protoc -I proto
 
-.PHONY: setup demo test test-trainers test-package lint proto bench bench-peers chaos soak
+.PHONY: setup demo test test-gpu test-trainers test-package lint proto bench bench-peers chaos soak
 
 setup: .venv/installed
 
@@ -23,6 +23,11 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+test-gpu: setup
+	$(BIN)/python -m benchmarks.gpu --check
+	$(BIN)/python -m pytest -m cuda
+	$(BIN)/python -m benchmarks.gpu
 
 test-trainers:
 	PYTHON=$(PYTHON) examples/trainers/run.sh

@@ -19,18 +19,21 @@ def forkserver():
     return "forkserver"
 
 
-def run_ranks(world_size, function, *arguments):
-    """Call `function(*arguments)` on each rank of a gloo group."""
+def run_ranks(world_size, function, *arguments, backend="gloo"):
+    """Call `function(*arguments)` on each rank of a group. With NCCL, each has its own GPU."""
     with tempfile.TemporaryDirectory() as folder:
-        job = (world_size, folder, function, arguments)
+        job = (world_size, folder, backend, function, arguments)
         mp.start_processes(_rank, job, world_size, start_method=forkserver())
 
 
-def _rank(rank, world_size, folder, function, arguments):
+def _rank(rank, world_size, folder, backend, function, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
+    if backend == "nccl":
+        os.environ["NCCL_SOCKET_IFNAME"] = LOOPBACK
+        torch.cuda.set_device(rank)
     dist.init_process_group(
-        "gloo", f"file://{folder}/ranks", timedelta(minutes=1), world_size, rank
+        backend, f"file://{folder}/ranks", timedelta(minutes=1), world_size, rank
     )
     function(*arguments)
     dist.barrier()

@@ -1,6 +1,7 @@
 """The DDP example under real torchrun, and its Slurm script under stand-ins for Slurm."""
 
 import contextlib
+import functools
 import importlib
 import os
 import shutil
@@ -66,10 +67,10 @@ def sbatch(tmp_path):
     return submit
 
 
-def train(*arguments):
+def train(*arguments, device="cpu"):
     sys.path.insert(0, str(ROOT / "examples"))
     example = importlib.import_module("train_ddp")
-    example.train(example.parse([*map(str, arguments), *SMALL]), torch.device("cpu"))
+    example.train(example.parse([*map(str, arguments), *SMALL]), torch.device(device))
 
 
 def last_step(folder):
@@ -116,6 +117,17 @@ def test_a_requeued_job_reaches_the_weights_of_an_unbroken_run(sbatch, store, da
     # Three ranks add the same gradients in another order.
     torch.testing.assert_close(weights(resized, steps), expected, rtol=0, atol=1e-5)
     assert (weights(resized, stopped + 15)["encoder"] - expected["encoder"]).abs().max() > 1e-4
+
+
+@pytest.mark.cuda
+def test_nccl_ranks_resume_to_the_weights_of_an_unbroken_run(daemon, tmp_path):
+    ranks = min(2, torch.cuda.device_count())  # NCCL refuses two ranks on one GPU.
+    for folder, steps in (("resumed", 7), ("resumed", 20), ("whole", 20)):
+        arguments = ("acts", tmp_path / folder, "--server", daemon.address, "--steps", steps)
+        run_ranks(ranks, functools.partial(train, device="cuda"), *arguments, backend="nccl")
+    resumed, whole = (weights(tmp_path / folder, 20) for folder in ("resumed", "whole"))
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=1e-5)
+    assert (weights(tmp_path / "whole", 15)["encoder"] - whole["encoder"]).abs().max() > 1e-4
 
 
 def test_the_job_succeeds_and_stops_its_daemon_when_training_ends(sbatch, store, tmp_path):

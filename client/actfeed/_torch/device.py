@@ -50,7 +50,8 @@ class Mover:
         return stack
 
     def moved(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self._stream:  # torch reuses a pinned buffer only after the copy from it has ended.
+        """The copy may be under way until `working` is left, so `tensor` must not change."""
+        if self._stream:  # `pin_memory` copies only memory that is not pinned yet.
             return tensor.pin_memory().to(self._device, non_blocking=True)
         return tensor if self._device is None else tensor.to(self._device)
 

@@ -1,5 +1,6 @@
 """Opens the stores of a feed, a mixture or aligned stores as sources of tensors."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from actfeed._core.store import StoreSource, open_source
 from actfeed._torch.delivery import Delivery, Finish
 from actfeed._torch.device import checked_device
 from actfeed._torch.factors import numpy_factors
+from actfeed._torch.pinning import CudaPinner
 from actfeed._torch.ranks import resolve_ranks
 from actfeed._torch.run import this_run
 from actfeed_proto.errors import InvalidArgumentError
@@ -36,7 +38,8 @@ class TensorOpener:
         given = (self.shared.pop(name, None) for name in ("rank", "world_size", "group"))
         rank, world_size = resolve_ranks(*given)
         self.ranks = Ranks(rank, world_size, this_run(world_size))
-        self.device = checked_device(self.shared.pop("device", None))
+        self.device = device = checked_device(self.shared.pop("device", None))
+        self._pinner = CudaPinner(device) if device and device.type == "cuda" else None
         self.drop_last = bool(self.shared.pop("drop_last", False))
         self.deferred_maps: list[Mapping[str, Any]] = []
         self._defer_maps = defer_maps
@@ -57,4 +60,6 @@ class TensorOpener:
         if self._defer_maps:
             self.deferred_maps += [each for each in maps if each not in self.deferred_maps]
             maps = ()
+        options = dataclasses.replace(source.options, pinner=self._pinner)
+        source = dataclasses.replace(source, options=options)
         return source.map(functools.partial(Delivery, Finish(self.device, dtype, maps)))

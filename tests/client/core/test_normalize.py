@@ -15,10 +15,9 @@ ROWS = {
     "layer.1": RNG.normal(-1, 40, (2000, 8)).astype("f4"),
 }
 TRAIN = np.arange(2000) % 4 > 0
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 devices = pytest.mark.parametrize(
     "device",
-    ["cpu", pytest.param("cuda", marks=needs_cuda)],
+    ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)],
 )
 
 

@@ -14,7 +14,7 @@ def _seeded_on_one_thread():
     torch.set_num_threads(threads)
 
 
-@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
 

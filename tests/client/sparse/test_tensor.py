@@ -141,7 +141,7 @@ def test_to_moves_the_cached_maps_without_building_them_again():
     assert not sparse.neighbor_map(x).is_meta
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.cuda
 def test_maps_built_on_the_host_serve_a_gpu():
     x = voxels((torch.rand(2, 6, 6, 6) < 0.4).nonzero()).to(torch.float64)
     conv = sparse.SubMConv3d(3, 4, 3).double()

@@ -19,7 +19,6 @@ LENGTHS |= {"narrow": LENGTHS["short"], "shifted": [0, 3, 1, 0, 3, 4] * 3, "fewe
 LENGTHS |= {f"{name}-grids": LENGTHS[name] for name in ("short", "long")}
 OPTIONS = {"unit": "items", "arrays": ["x", "row_id"], "batch_size": 8}
 MIXED = {**OPTIONS, "arrays": ["x", "row_id", "source_id"], "weights": [3, 5]}
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def coords_for(ids):
@@ -111,7 +110,7 @@ def test_mixed_grids_share_their_coordinates_and_have_their_neighbours_ready(ope
     assert torch.equal(ready, build(sparse.SparseTensor(x.feats, x.coords, x.layout)))
 
 
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_items_are_joined_on_their_device(opened, device):
     names = ["short", "long"]
     there, here = (
