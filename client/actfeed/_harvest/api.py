@@ -93,13 +93,8 @@ def harvest(
     if sum(given is not None for given in (files, documents, samples)) != 1:
         raise InvalidArgumentError("give exactly one of files=, documents= and samples=")
     settings = Settings(batch_size, context, bos, max_rows, field, encoding, feature_axis)
-    options = WriteOptions(
-        dtype=None if dtype is None else float_name(dtype),
-        allow_nonfinite=allow_nonfinite,
-        compression=compression,
-        chunk_rows=chunk_rows,
-        shard_rows=shard_rows,
-        provenance=provenance or {},
+    options = WriteOptions.of(
+        dtype, allow_nonfinite, compression, chunk_rows, shard_rows, provenance
     )
     root = local_root(os.fspath(path))
     paths = None if files is None else corpus.find_files(files)

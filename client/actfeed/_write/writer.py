@@ -17,7 +17,7 @@ from actfeed._core.arrays import to_numpy
 from actfeed._torch.pieces import as_pieces, boxes
 from actfeed._torch.team import current_team
 from actfeed_proto.errors import InvalidArgumentError, StorageError
-from actfeed_storage.base.dtypes import Array, float_name
+from actfeed_storage.base.dtypes import Array
 from actfeed_storage.write.appender import Appender, Given
 from actfeed_storage.write.pieces import LocalPieces, Outline
 from actfeed_storage.write.rows import WriteOptions
@@ -63,13 +63,8 @@ class Writer:
         provenance: Mapping[str, Any] | None = None,
         group: ProcessGroup | None = None,
     ) -> None:
-        options = WriteOptions(
-            dtype=None if dtype is None else float_name(dtype),
-            allow_nonfinite=allow_nonfinite,
-            compression=compression,
-            chunk_rows=chunk_rows,
-            shard_rows=shard_rows,
-            provenance=provenance or {},
+        options = WriteOptions.of(
+            dtype, allow_nonfinite, compression, chunk_rows, shard_rows, provenance
         )
         self._path = os.fspath(path)
         team = ALONE if group is None else current_team(group)

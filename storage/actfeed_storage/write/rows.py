@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import ml_dtypes
 import numpy as np
@@ -34,6 +34,20 @@ class WriteOptions:
     chunk_rows: int | None = None
     shard_rows: int | None = None
     provenance: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        dtype: object,
+        allow_nonfinite: bool,
+        compression: str | None,
+        chunk_rows: int | None,
+        shard_rows: int | None,
+        provenance: Mapping[str, Any] | None,
+    ) -> Self:
+        """From a caller's arguments, in which `dtype` may be torch's, NumPy's or a name."""
+        name = None if dtype is None else float_name(dtype)
+        return cls(name, allow_nonfinite, compression, chunk_rows, shard_rows, provenance or {})
 
     def __post_init__(self) -> None:
         if self.dtype is not None:
