@@ -13,7 +13,10 @@ class _Stopwatch(threading.local):
         self._started = time.perf_counter()
 
     def __exit__(self, *_: object) -> None:
-        self._seconds += time.perf_counter() - self._started
+        self.add(time.perf_counter() - self._started)
+
+    def add(self, seconds: float) -> None:
+        self._seconds += seconds
 
     def take(self) -> float:
         """This thread's time since it last asked."""

@@ -12,8 +12,9 @@ from functools import cached_property
 from typing import Any
 
 import google_crc32c
+import numpy as np
 
-from actfeed_storage.base.dtypes import bits_name
+from actfeed_storage.base.dtypes import Bytes, Ids, bits_name
 from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.format.manifest import ATTRIBUTE, ITEM_ENDS, Manifest
 from actfeed_storage.io.files import SECTOR
@@ -22,6 +23,7 @@ TRAILER = struct.Struct("<I4sIIQ")
 """After a chunk's bytes: their crc32c, then the tag: magic, salt, rows written, chunk number."""
 MAGIC = b"actf"
 
+_TAG = np.dtype([("magic", "S4"), ("salt", "<u4"), ("written", "<u4"), ("number", "<u8")])
 _ITEM_SHARD_ROWS = 1 << 20
 _ALIGN_FROM = 32 << 10  # Padding a smaller chunk to a sector would waste too much of the disk.
 
@@ -66,6 +68,13 @@ class Layout:
     def stride(self) -> int:
         """The distance between uncompressed chunks in a shard."""
         return self.info.chunk_bytes + self.trailer_bytes
+
+    def tags(self, chunks: Ids, rows: int) -> Bytes:
+        """What these chunks bear if they were written when the array had `rows` rows."""
+        tags = np.empty(len(chunks), _TAG)
+        tags["magic"], tags["salt"], tags["number"] = MAGIC, self.salt, chunks
+        tags["written"] = np.minimum(rows - chunks * self.info.chunk_rows, self.info.chunk_rows)
+        return tags.view(np.uint8).reshape(len(chunks), _TAG.itemsize)
 
     def key(self, shard: int) -> str:
         return f"{self.info.name}/c/{shard}" + "/0" * len(self.info.row_shape)

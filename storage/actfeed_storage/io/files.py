@@ -12,6 +12,7 @@ import numpy as np
 from actfeed_proto.errors import LimitError, StorageError
 from actfeed_storage.base.dtypes import Bytes
 from actfeed_storage.base.sizes import format_size
+from actfeed_storage.kernels.loops import Chunks
 
 SECTOR = 512
 """Reads whose offset, lengths and addresses are multiples of this can bypass the page cache."""
@@ -67,16 +68,12 @@ class File(ABC):
         return data[: self.read_version(stat, 0, [data])]
 
 
-Read = tuple[File, int, Sequence[Bytes]]
-"""A file, an offset in it, and the buffers to fill from there."""
-
-
 class Files(ABC):
     """The files under a store's root, by keys such as `resid/c/0/0`."""
 
     location: str
     threads: int = 16
-    """For all of a daemon's reads together. Local ones compete with its other work for the GIL."""
+    """For all of a daemon's reads together."""
     concurrency: int = 16
     """How many reads are worth keeping in flight."""
     gap_bytes: int = 4 << 10
@@ -113,9 +110,13 @@ class Files(ABC):
                 return self.open_anew(key).read_all(limit)
         return self.open_anew(key).read_all(limit)
 
-    def read_each(self, reads: Iterable[Read], *, aligned: bool = False) -> Iterator[int]:
-        """`File.read_into` for each. Some may run together, but all have ended when it raises."""
-        return (file.read_into(offset, into, aligned=aligned) for file, offset, into in reads)
+    def read_together(self, files: Iterable[tuple[File, Chunks]], tail_bytes: int) -> bytes:
+        """Read uncompressed chunks in few calls, as the kernel `read_chunks` does.
+
+        The result has a byte for each chunk from the first, which is 1 if it arrived intact. Read
+        any others from their `File`, which retries, and says what is wrong.
+        """
+        return b""  # Only local files have descriptors for the kernel.
 
     @abstractmethod
     def folders(self, key: str) -> list[str]:
@@ -165,6 +166,12 @@ def close_idle_files() -> None:
     with _open_files_lock:
         _open_local.clear()
         _open_remote.clear()
+
+
+def places_left(good: bytes, count: int) -> list[int]:
+    """Those of `count` chunks that `Files.read_together` did not deliver."""
+    failed = [at for at, arrived in enumerate(good) if not arrived] if 0 in good else []
+    return [*failed, *range(len(good), count)]
 
 
 def sector_aligned(count: int, size: int) -> Bytes:

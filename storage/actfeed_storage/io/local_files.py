@@ -13,16 +13,20 @@ from typing import TypeVar, cast
 
 from actfeed_proto.errors import Error, StorageUnavailableError
 from actfeed_storage.base.dtypes import Bytes
-from actfeed_storage.io import aio
-from actfeed_storage.io.files import SECTOR, File, FileReplacedError, Files, Read, Stat, skip_bytes
+from actfeed_storage.base.stopwatch import decoding
+from actfeed_storage.io import queues
+from actfeed_storage.io.files import SECTOR, File, FileReplacedError, Files, Stat, skip_bytes
 from actfeed_storage.io.retries import read_error, retrying
+from actfeed_storage.kernels import loops
+from actfeed_storage.kernels.loops import Chunks
 
 T = TypeVar("T")
 
 SETTLED_SECONDS = 2.0
 """Some file systems' clocks tick this slowly, so a newer file can change and keep its times."""
 
-_PROBE_EVERY = 64
+_PROBE_EVERY = 16
+_MOST_FILES = 64
 _MOST_LEVELS = 64
 # Longer would not help: the kernel has already waited for a network file system before it reports
 # a fault, and a bad sector never mends.
@@ -86,15 +90,18 @@ class LocalFiles(Files):
             raise read_error(path, error) from error
         return descriptor
 
-    def read_each(self, reads: Iterable[Read], *, aligned: bool = False) -> Iterator[int]:
-        if not (aligned and self._policy.enabled):
-            yield from super().read_each(reads, aligned=aligned)
-            return
-        # A read under way keeps its file open, so few descriptors allow few reads at once.
-        rest = cast(Iterator[_LocalRead], iter(reads))
-        depth = max(1, min(aio.DEPTH, self._most_kept() // aio.QUEUES))
-        while counts := _read_some(rest, depth):
-            yield from counts
+    def read_together(self, files: Iterable[tuple[File, Chunks]], tail_bytes: int) -> bytes:
+        rest, results = cast(Iterator[tuple[_LocalFile, Chunks]], iter(files)), []
+        with queues.borrowed_queue() as queue:
+            # A call keeps its files open, and any number of threads may be without a queue.
+            most = max(1, min(_MOST_FILES, self._most_kept() // queues.QUEUES)) if queue else 1
+            while held := [(file.opened, chunks) for file, chunks in itertools.islice(rest, most)]:
+                asked = [(*opened.descriptors(chunks), chunks) for opened, chunks in held]
+                good, seconds = loops.read_chunks(asked, tail_bytes, queue)
+                decoding.add(seconds)
+                results.append(good)
+                del held
+        return b"".join(results)
 
     def _most_kept(self) -> int:
         """Each takes up to two descriptors, and together at most a quarter of those allowed."""
@@ -160,7 +167,12 @@ class _Opened:
     def stat(self) -> Stat:
         return _stat(os.fstat(self._buffered.number))
 
-    def direct_descriptor(self, offset: int) -> Descriptor | None:
+    def descriptors(self, chunks: Chunks) -> tuple[int, int]:
+        """As `read_chunks` takes them."""
+        direct = self._direct_descriptor(int(chunks.offsets[0])) if len(chunks.offsets) else None
+        return self._buffered.number, direct.number if direct else -1
+
+    def _direct_descriptor(self, offset: int) -> Descriptor | None:
         """One that bypasses the page cache, if a read at `offset` should and can."""
         if not self._policy.use_direct(self._buffered.number, offset):
             return None
@@ -177,7 +189,7 @@ class _Opened:
         return self._direct[0]
 
     def read(self, offset: int, buffers: Sequence[Bytes], aligned: bool) -> int:
-        if aligned and (direct := self.direct_descriptor(offset)):
+        if aligned and (direct := self._direct_descriptor(offset)):
             try:
                 return _read_fully(direct.number, offset, buffers)
             except OSError as error:
@@ -200,20 +212,17 @@ class _LocalFile(File):
         self._policy = policy
         self._retry_seconds = seconds
         self._reopened = self._gave_up = False
-        self._opened = _Opened(retrying(opener, seconds), policy)
-
-    def direct_descriptor(self, offset: int) -> Descriptor | None:
-        return self._opened.direct_descriptor(offset)
+        self.opened = _Opened(retrying(opener, seconds), policy)
 
     def stat(self) -> Stat:
         try:
-            return self._opened.stat()
+            return self.opened.stat()
         except OSError as error:
             return self._recover(error, _Opened.stat)
 
     def read_into(self, offset: int, buffers: Sequence[Bytes], *, aligned: bool = False) -> int:
         try:
-            return self._opened.read(offset, buffers, aligned)
+            return self.opened.read(offset, buffers, aligned)
         except OSError as error:
             return self._recover(error, lambda opened: opened.read(offset, buffers, aligned))
 
@@ -232,7 +241,7 @@ class _LocalFile(File):
             try:
                 opened = _Opened(self._opener(), self._policy)
                 self._reopened = True
-                self._opened = opened
+                self.opened = opened
                 return action(opened)
             except FileNotFoundError:  # It was there, so this must not pass for an absent chunk.
                 raise failure from first
@@ -250,28 +259,6 @@ class _LocalFile(File):
             raise
         self._gave_up = False
         return result
-
-
-_LocalRead = tuple[_LocalFile, int, Sequence[Bytes]]
-
-
-def _read_some(reads: Iterator[_LocalRead], most: int) -> list[int]:
-    """Do the next reads: up to `most` together if a queue is free, and otherwise one."""
-    with aio.borrowed_queue() as queue:
-        batch = list(itertools.islice(reads, most if queue else 1))
-        direct = {
-            index: descriptor
-            for index, (file, offset, _) in enumerate(batch)
-            if (descriptor := file.direct_descriptor(offset))
-        }
-        asked = [(descriptor.number, *batch[index][1:]) for index, descriptor in direct.items()]
-        filled = set(itertools.compress(direct, queue.read(asked) if queue else ()))
-        return [
-            sum(map(len, into))
-            if index in filled
-            else file.read_into(offset, into, aligned=index in direct)
-            for index, (file, offset, into) in enumerate(batch)
-        ]
 
 
 def _read_fully(descriptor: int, offset: int, buffers: Sequence[Bytes]) -> int:

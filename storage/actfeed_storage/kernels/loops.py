@@ -3,17 +3,22 @@
 import importlib.util
 
 from actfeed_storage.kernels.reference.gather import Rows
+from actfeed_storage.kernels.reference.read import Chunks
 
 # An extension that is there and fails to load is an error, and not a reason to run slowly.
 COMPILED = importlib.util.find_spec("actfeed_storage.kernels._native") is not None
 
 if COMPILED:
-    from actfeed_storage.kernels._native import gather
+    from actfeed_storage.kernels._native import gather, new_queue, read_chunks
 else:
     from actfeed_storage.kernels.reference.gather import gather
+    from actfeed_storage.kernels.reference.read import new_queue, read_chunks
 
 __all__ = [
     "COMPILED",
+    "Chunks",
     "Rows",
     "gather",
+    "new_queue",
+    "read_chunks",
 ]

@@ -1,14 +1,16 @@
 """Reads the uncompressed arrays that actfeed wrote, straight into the caller's buffers."""
 
-import struct
+import bisect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import google_crc32c
+import numpy as np
 
 from actfeed_storage.base.dtypes import Bytes
 from actfeed_storage.base.stopwatch import decoding
 from actfeed_storage.format.layout import MAGIC, TRAILER, Layout
-from actfeed_storage.io.files import Files, Read, sector_aligned
+from actfeed_storage.io.files import File, Files, places_left, sector_aligned
+from actfeed_storage.kernels.loops import Chunks
 from actfeed_storage.read.chunks import BadChunkError, ChunkReader
 
 _BATCH_CHUNKS = 256  # Two buffers a chunk, and one system call takes at most 1,024.
@@ -26,34 +28,39 @@ class TaggedReader(ChunkReader):
         self._files = files
         self._layout = layout
         self._by_index = by_index
-        self._trailer = struct.Struct(f"{TRAILER.format}{layout.trailer_bytes - TRAILER.size}x")
 
     @property
     def read_bytes(self) -> int:
         return self._layout.stride
 
     def read(self, chunks: Sequence[int], buffers: Sequence[Bytes]) -> int:
-        total = 0
-        for at in range(0, len(chunks), _BATCH_CHUNKS):
-            batch = slice(at, at + _BATCH_CHUNKS)
-            total += self._read_batch(chunks[batch], buffers[batch])
+        layout = self._layout
+        good = self._files.read_together(self._by_shard(chunks, buffers), layout.trailer_bytes)
+        left, total = places_left(good, len(chunks)), len(good) * layout.stride
+        for at in range(0, len(left), _BATCH_CHUNKS):
+            batch = left[at : at + _BATCH_CHUNKS]
+            total += self._read_batch([chunks[i] for i in batch], [buffers[i] for i in batch])
         return total
 
+    def _by_shard(
+        self, chunks: Sequence[int], buffers: Sequence[Bytes]
+    ) -> Iterator[tuple[File, Chunks]]:
+        layout, numbers = self._layout, np.array(chunks, np.int64)
+        offsets = numbers % layout.shard_chunks * layout.stride
+        tags, start = layout.tags(numbers, self.rows), 0
+        while start < len(chunks):
+            end = (chunks[start] // layout.shard_chunks + 1) * layout.shard_chunks
+            part = slice(start, bisect.bisect_left(chunks, end, start))
+            yield self._open(chunks[start]), Chunks(offsets[part], buffers[part], tags[part])
+            start = part.stop
+
     def _read_batch(self, chunks: Sequence[int], buffers: Sequence[Bytes]) -> int:
-        # This loop and that of `_fetch` hold the GIL for every chunk of a cold read. So they call
-        # little, and leave to `_check` whatever is not a full chunk with the expected trailer.
+        """Reads remote chunks, and local ones that were not as expected."""
         trailers = sector_aligned(len(chunks), self._layout.trailer_bytes)
         total = self._fetch(chunks, buffers, trailers)
-        crc32c, salt, full = google_crc32c.value, self._layout.salt, self.info.chunk_rows
-        # Not of a memoryview: Python 3.11 crashes if it collects one that a traceback still uses.
-        found = self._trailer.iter_unpack(trailers)  # type: ignore[arg-type]
         with decoding:
-            untagged = [
-                at
-                for at, (chunk, data, fields) in enumerate(zip(chunks, buffers, found, strict=True))
-                if fields != (crc32c(data), MAGIC, salt, full, chunk)
-                and not self._check(chunk, data, trailers[at])
-            ]
+            checked = map(self._check, chunks, buffers, trailers)
+            untagged = [at for at, tagged in enumerate(checked) if not tagged]
         if untagged:
             total += self._by_index().read(
                 [chunks[at] for at in untagged], [buffers[at] for at in untagged]
@@ -62,39 +69,30 @@ class TaggedReader(ChunkReader):
 
     def _fetch(self, chunks: Sequence[int], buffers: Sequence[Bytes], trailers: Bytes) -> int:
         """Neighbouring chunks share a read. A chunk that is cut short gets a blank trailer."""
-        layout, count = self._layout, len(chunks)
-        stride, shard_chunks = layout.stride, layout.shard_chunks
-        starts = [0]
-
-        def reads() -> Iterator[Read]:
-            first = end = 0  # The open shard holds chunks `first` to `end`.
-            while (start := starts[-1]) < count:
-                chunk = chunks[start]
-                if not first <= chunk < end:
-                    shard = chunk // shard_chunks
-                    first, end = shard * shard_chunks, (shard + 1) * shard_chunks
-                    version = shard_version(layout, self.rows, shard)
-                    try:
-                        file = self._files.open(layout.key(shard), version)
-                    except FileNotFoundError:
-                        raise self._damaged(chunk, "is missing") from None
-                into, stop = [buffers[start], trailers[start]], start + 1
-                while stop < count and chunks[stop] == chunk + stop - start < end:
-                    into += buffers[stop], trailers[stop]
-                    stop += 1
-                starts.append(stop)
-                yield file, (chunk - first) * stride, into
-
-        total = done = 0
-        try:
-            for got in self._files.read_each(reads(), aligned=layout.aligned):
-                start, stop = starts[done], starts[done + 1]
-                if got < (stop - start) * stride:
-                    trailers[start + got // stride : stop] = 0
-                total, done = total + got, done + 1
-        except FileNotFoundError:  # A remote file is looked for only by its first read.
-            raise self._damaged(chunks[starts[done]], "is missing") from None
+        layout, total, start = self._layout, 0, 0
+        while start < len(chunks):
+            chunk, within = chunks[start], chunks[start] % layout.shard_chunks
+            into, stop = [buffers[start], trailers[start]], start + 1
+            limit = min(len(chunks), start + layout.shard_chunks - within)
+            while stop < limit and chunks[stop] == chunk + stop - start:
+                into += buffers[stop], trailers[stop]
+                stop += 1
+            try:
+                got = self._open(chunk).read_into(
+                    within * layout.stride, into, aligned=layout.aligned
+                )
+            except FileNotFoundError:  # A remote file is looked for only by its first read.
+                raise self._damaged(chunk, "is missing") from None
+            trailers[start + got // layout.stride : stop] = 0
+            total, start = total + got, stop
         return total
+
+    def _open(self, chunk: int) -> File:
+        layout, shard = self._layout, chunk // self._layout.shard_chunks
+        try:
+            return self._files.open(layout.key(shard), shard_version(layout, self.rows, shard))
+        except FileNotFoundError:
+            raise self._damaged(chunk, "is missing") from None
 
     def _check(self, chunk: int, data: Bytes, trailer: Bytes) -> bool:
         """False if there is no tag: another program rewrote the shard, or it is damaged."""

@@ -14,7 +14,9 @@ import actfeed
 from actfeed.errors import AccessDeniedError, StorageError
 from actfeed_proto import status
 from actfeed_server.engine.folders import find_store, open_confined
-from actfeed_storage.io import aio, local_files
+from actfeed_storage.io import local_files
+from actfeed_storage.kernels import loops
+from actfeed_storage.kernels.reference import read as reference
 from actfeed_storage.read.opening import ReadOptions, open_store
 from tests.daemons import serve
 from tests.storage.zarrs import numbered, open_reader, write_array
@@ -28,6 +30,12 @@ HASTY = ReadOptions(direct_io=True, retry_seconds=0)
 
 def path_of(target):
     return os.readlink(f"/proc/self/fd/{target}") if isinstance(target, int) else str(target)
+
+
+@pytest.fixture(autouse=True)
+def reads_through_python(monkeypatch):
+    """Faults are put into `os`, which the kernel in C does not call. Its twin does."""
+    monkeypatch.setattr(loops, "read_chunks", reference.read_chunks)
 
 
 @pytest.fixture
@@ -58,13 +66,6 @@ def nfs(monkeypatch, fail, tmp_path):
     failed = [fail(call, replaced, errno.ESTALE) for call in ("preadv", "fstat")]
     # A writer on another host cannot close this process's files.
     monkeypatch.setattr("actfeed_storage.write.shards.close_idle_files", lambda: None)
-    real = aio._run
-
-    def run(queue, reads):
-        stale = [path_of(descriptor).endswith(" (deleted)") for descriptor, _, _ in reads]
-        return [(at, -errno.ESTALE if stale[at] else count) for at, count in real(queue, reads)]
-
-    monkeypatch.setattr(aio, "_run", run)
     return lambda: sum(map(len, failed))
 
 

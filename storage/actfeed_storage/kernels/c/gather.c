@@ -68,8 +68,10 @@ static void copy_plain(Copy copy) {
 
 #ifdef KERNELS_X86
 /* Stores that bypass the cache spare it the read of each line that they are about to replace. */
-static inline __attribute__((always_inline, target("avx2"))) void move_streaming(
-    char *to, const char *from, const char *later, size_t width) {
+static inline __attribute__((always_inline, target("avx2"))) void move_streaming(char *to,
+                                                                                 const char *from,
+                                                                                 const char *later,
+                                                                                 size_t width) {
     size_t at = -(uintptr_t)to % LINE;
     if (at) memcpy(to, from, at);
     for (; at + LINE <= width; at += LINE) {

@@ -51,8 +51,14 @@ void stack_close(Stack *stack); /* Also of a zeroed stack, and of one that faile
 /* Write `count` rows from `first` on, one after another. It needs no GIL. */
 void stack_copy(const Stack *stack, size_t first, size_t count, char *out);
 
+/* crc32c.c */
+
+uint32_t crc32c(const void *data, size_t size);
+
 /* The module's functions. */
 
 PyObject *kernel_gather(PyObject *module, PyObject *arguments);
+PyObject *kernel_new_queue(PyObject *module, PyObject *nothing);
+PyObject *kernel_read_chunks(PyObject *module, PyObject *arguments);
 
 #endif

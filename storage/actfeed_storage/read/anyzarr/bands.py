@@ -141,6 +141,7 @@ class BandReader(StoredReader):
 
     def __init__(self, files: Files, bands: Bands, info: ArrayInfo, *, fill: bool) -> None:
         self.direct = bands.direct
+        self.uncompressed = bands.direct or (bands.verbatim and bands.array.pipeline.only_checks)
         super().__init__(files, bands.array)
         if not self.direct:
             check_chunk_bytes(info.name, max(info.chunk_bytes, bands.array.chunk_bytes))

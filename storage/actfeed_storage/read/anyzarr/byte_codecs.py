@@ -38,13 +38,17 @@ _BAD_CHECKSUM = "fails its checksum"
 
 def byte_decoder(name: str, settings: Mapping[str, Any]) -> Decode:
     """The decoder for one of `BYTE_CODECS`."""
-    if name == "crc32c" and settings.get("location") in (None, "end"):
+    if is_trailing_crc32c(name, settings):
         return lambda data, _limit, _out: strip_crc32c(data)
     if name in _SIZED:
         return _SIZED[name]
     if name in COMPRESSORS:
         return functools.partial(_streamed, _stream_opener(name, settings))
     return functools.partial(_plain, name, numcodecs.get_codec({**settings, "id": name}))
+
+
+def is_trailing_crc32c(name: str, settings: Mapping[str, Any]) -> bool:
+    return name == "crc32c" and settings.get("location") in (None, "end")
 
 
 def flat_bytes(data: Any) -> Bytes:

@@ -23,6 +23,7 @@ from actfeed_storage.read.anyzarr.byte_codecs import (
     Decode,
     byte_decoder,
     flat_bytes,
+    is_trailing_crc32c,
 )
 from actfeed_storage.read.anyzarr.faults import Damage, Unsupported
 from actfeed_storage.read.anyzarr.shard_index import ABSENT, IndexFormat
@@ -60,6 +61,8 @@ class Pipeline:
     """Whether `steps` end in the values themselves, in C order and this machine's byte order."""
     scratch_bytes: int
     """What decoding takes besides its input."""
+    only_checks: bool
+    """Whether its one step is to check a crc32c that follows the bytes."""
 
     @property
     def raw(self) -> bool:
@@ -190,7 +193,8 @@ def _pipeline(
         work += size if name in ("zstd", "blosc", "lz4", "shuffle") and exact else 2 * size
         if name != "shuffle":
             size, exact = _encoded_size(name, settings, size), False
-    return Pipeline(steps[::-1], arrange, size, plain, work)
+    only_checks = len(codecs) == 1 and is_trailing_crc32c(*codecs[0])
+    return Pipeline(steps[::-1], arrange, size, plain, work, only_checks)
 
 
 def _slack(size: int) -> int:

@@ -1,5 +1,6 @@
 """Fetches an array's stored chunks, from files of their own or from shards, in few reads."""
 
+import contextlib
 import math
 from abc import abstractmethod
 from collections import defaultdict
@@ -10,9 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from actfeed_storage.base.dtypes import DTYPES, Bytes
+from actfeed_storage.base.dtypes import DTYPES, Bytes, Ids
 from actfeed_storage.base.stopwatch import decoding
-from actfeed_storage.io.files import SECTOR, File, FileReplacedError, Files
+from actfeed_storage.io.files import SECTOR, File, FileReplacedError, Files, Stat
+from actfeed_storage.kernels.loops import Chunks
+from actfeed_storage.read.anyzarr.byte_codecs import CHECKSUM_BYTES
 from actfeed_storage.read.anyzarr.faults import Damage
 from actfeed_storage.read.anyzarr.pipeline import (
     SHARDING,
@@ -93,6 +96,8 @@ class StoredReader(ChunkReader):
 
     direct = False
     """Whether the stored bytes go straight into the targets, and `deliver` is never called."""
+    uncompressed = False
+    """Whether they can: the same, or with a crc32c after each chunk."""
     tail_bytes = 0
     """How many of the bytes after a chunk in its shard `deliver` wants to see too."""
 
@@ -132,7 +137,54 @@ class StoredReader(ChunkReader):
         for tile in tiles:
             shard, slot = self.array.locate(tile.place)
             by_file[shard].append((slot, tile))
-        return sum(self._fetch_file(shard, slots) for shard, slots in by_file.items())
+        total = self._fetch_together(by_file) if self.uncompressed else 0
+        return total + sum(self._fetch_file(shard, slots) for shard, slots in by_file.items())
+
+    def _fetch_together(self, by_file: dict[Shape, list[tuple[int, Tile]]]) -> int:
+        """Read in few calls, and remove the files that gave all of their tiles without a fault."""
+        tail = 0 if self.direct else CHECKSUM_BYTES
+        asked: list[tuple[Shape, Stat, int]] = []
+
+        def files() -> Iterator[tuple[File, Chunks]]:
+            for shard, slots in by_file.items():
+                with contextlib.suppress(FileNotFoundError, FileReplacedError, Damage):
+                    file = self.files.open(self.array.file_key(shard), self.version(shard))
+                    stat, offsets, nbytes = self._offsets(file, shard, slots, tail)
+                    targets = [tile.target for _, tile in slots]
+                    asked.append((shard, stat, nbytes + sum(len(t) + tail for t in targets)))
+                    yield file, Chunks(offsets, targets, np.empty((len(targets), 0), np.uint8))
+
+        good, start, total = self.files.read_together(files(), tail), 0, 0
+        for shard, stat, nbytes in asked:
+            stop = start + len(by_file[shard])
+            if 0 not in good[start:stop] and self._is_unchanged(shard, stat):
+                del by_file[shard]
+            start, total = stop, total + nbytes
+        return total
+
+    def _offsets(
+        self, file: File, shard: Shape, slots: list[tuple[int, Tile]], tail: int
+    ) -> tuple[Stat, Ids, int]:
+        """The file's version, where each tile starts in it, and the bytes read to find that out."""
+        if self.array.index:
+            index = ShardIndex(self.array.index, self.files.name(self.array.file_key(shard)), file)
+            entries = index.find([slot for slot, _ in slots])
+            stat, nbytes = index.stat, index.bytes_read
+        else:
+            stat, nbytes = file.stat(), 0
+            entries = [(0, stat.size)] * len(slots)
+        size = self.array.chunk_bytes + tail
+        if any(length != size or offset + size > stat.size for offset, length in entries):
+            raise Damage("is absent or out of place")
+        starts = [offset + tile.skip for (offset, _), (_, tile) in zip(entries, slots, strict=True)]
+        return stat, np.array(starts, np.int64), nbytes
+
+    def _is_unchanged(self, shard: Shape, stat: Stat) -> bool:
+        """After a fault another thread may have opened the path again, and found another file."""
+        try:
+            return self.files.open(self.array.file_key(shard), self.version(shard)).stat() == stat
+        except FileNotFoundError:
+            return False
 
     def _fetch_file(self, shard: Shape, slots: list[tuple[int, Tile]]) -> int:
         key = self.array.file_key(shard)
