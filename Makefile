@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 KERNELS := storage/actfeed_storage/kernels/c
+HEADERS = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
 PROTO := actfeed_proto/v1/actfeed.proto
 # An old generator, so that the generated code runs on protobuf 5 to 7. It is kept apart from the
 # environment because it pins protobuf itself.
 PROTOC := PYTHONPATH=.venv/protoc $(BIN)/python -m grpc_tools.protoc -I proto
 
-.PHONY: setup demo test test-gpu test-trainers test-package lint proto bench bench-peers chaos soak
+.PHONY: setup demo test test-gpu test-trainers test-package test-sanitized lint proto \
+	bench bench-peers chaos soak
 
 setup: .venv/installed
 
@@ -35,10 +37,19 @@ test-trainers:
 test-package:
 	PYTHON=$(PYTHON) tests/package/run.sh
 
+test-sanitized: setup
+	tests/storage/kernels/sanitized.sh $(BIN)/python
+
 lint: setup .venv/protoc
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS)/*
+	for instructions in -UACTFEED_PORTABLE -DACTFEED_PORTABLE; do \
+		$(CC) -std=gnu11 -O3 -Wall -Wextra -Wconversion -Wshadow -Werror $$instructions -shared -fPIC \
+			-isystem $(HEADERS) $(KERNELS)/*.c -o /dev/null || exit 1; \
+	done
+	$(BIN)/python -c 'import actfeed_storage.kernels._native'
 	$(BIN)/lint-imports
 	rm -rf build/proto && mkdir -p build/proto
 	$(PROTOC) --python_out=build/proto --pyi_out=build/proto $(PROTO)

@@ -1,5 +1,6 @@
 # From the repository's root: docker build -f deploy/docker/Dockerfile -t actfeed:0.1.0 .
-FROM python:3.12-slim AS build
+# The full image has the compiler for the C kernels.
+FROM python:3.12 AS build
 COPY . /source
 # Add "cloud" to serve stores from buckets.
 ARG EXTRAS=""

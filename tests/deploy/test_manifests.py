@@ -121,5 +121,5 @@ def test_the_image_gets_every_package_and_every_dependency_but_torch():
     assert [line.partition(">")[0] for line in left_out] == ["torch"]
     assert any("obstore" in line for line in INSTALLER["requirements"](["cloud"]))
     sent = (DEPLOY / "docker/Dockerfile.dockerignore").read_text().split()
-    packages = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
-    assert {"!" + package.partition("/")[0] for package in packages} <= set(sent)
+    packages = project["tool"]["setuptools"]["packages"]["find"]["where"]
+    assert {"!setup.py", *(f"!{package}" for package in packages)} <= set(sent)

@@ -1,6 +1,7 @@
 """What every way of installing actfeed must be able to do: write a store, serve it and stream it.
 
-It runs outside the checkout, in an environment that has only actfeed and its dependencies.
+It runs outside the checkout, in an environment that has only actfeed and its dependencies. Its
+argument names the kernels that should have been installed: C or NumPy.
 """
 
 import subprocess
@@ -13,8 +14,10 @@ import torch
 import zarr
 
 import actfeed
+from actfeed_storage.kernels import loops
 
 assert Path(actfeed.__file__).is_relative_to(sys.prefix), actfeed.__file__
+assert sys.argv[1] == ("C" if loops.COMPILED else "NumPy")
 rows = torch.randn(5000, 48).bfloat16()
 with actfeed.Writer("own.zarr", "w") as writer:
     writer.append({"resid": rows, "doc": torch.arange(5000) // 50})
@@ -42,4 +45,5 @@ with subprocess.Popen([*serve, *flags], stdout=subprocess.PIPE, text=True) as da
     finally:
         daemon.terminate()
 packages = ("torch", "numpy", "zarr", "protobuf", "grpcio")
-print("ok: Python", sys.version.split()[0], *(f"{name} {version(name)}" for name in packages))
+versions = (f"{name} {version(name)}" for name in packages)
+print(f"ok: {sys.argv[1]} kernels, Python", sys.version.split()[0], *versions)

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Installs the committed project as users do, outside the checkout, and uses each installation:
-# from a wheel with the newest dependencies, from a git URL, and with the oldest dependencies
-# that pyproject.toml allows (torch aside). PYTHON picks the interpreter.
+# from a wheel with the newest dependencies, from an sdist with and without a compiler, from a git
+# URL, and with the oldest dependencies that pyproject.toml allows (torch aside). PYTHON picks the
+# interpreter.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 work=$(mktemp -d)
@@ -10,11 +11,20 @@ cd "$work"
 
 "${PYTHON:-python3}" -m venv env
 pip() { env/bin/python -m pip --disable-pip-version-check --quiet "$@"; }
-use() { pip check && env/bin/python "$root/tests/package/round_trip.py"; }
+use() { pip check && env/bin/python "$root/tests/package/round_trip.py" "${1:-C}"; }
 
 git clone --quiet "$root" clone
-pip wheel --no-deps --wheel-dir dist ./clone
-pip install "$(grep '^torch==' "$root/constraints.txt")" dist/actfeed-*-py3-none-any.whl
+pip install build
+env/bin/python -m build --outdir dist clone > build.log # The wheel is built from the sdist.
+pip install "$(grep '^torch==' "$root/constraints.txt")" dist/actfeed-*-cp311-abi3-*.whl
+use
+
+pip uninstall --yes actfeed
+CC=no-such-compiler pip install --no-cache-dir dist/actfeed-*.tar.gz
+use NumPy
+
+pip uninstall --yes actfeed
+pip install --no-cache-dir dist/actfeed-*.tar.gz
 use
 
 pip uninstall --yes actfeed

@@ -26,6 +26,7 @@ from actfeed_storage.base.dtypes import Array, Ids
 from actfeed_storage.base.sizes import parse_size
 from actfeed_storage.derived.moments import Moments
 from actfeed_storage.format.arrays import ROW_ID
+from actfeed_storage.kernels import loops
 from actfeed_storage.order.rows import Position, Share
 from actfeed_storage.order.selection import checked_ids
 from actfeed_storage.order.shuffle import Shuffle, checked_shuffle
@@ -35,6 +36,7 @@ logger = logging.getLogger("actfeed")
 _PARCEL_BATCHES = 64
 # Parcels are kept small when their batches are copied, since all are made at once, even on a GPU.
 COPIED_PARCEL_BYTES = 8 << 20
+_warn_once = functools.cache(arguments.warn)
 
 
 class Stats(TypedDict):
@@ -250,6 +252,8 @@ def open_source(
             credentials = Credentials()
 
     budget = None if memory is None else parse_size(memory)
+    if not (addresses or loops.COMPILED):
+        _warn_once(loops.UNCOMPILED_NOTE)
     daemon = None if addresses else PrivateDaemon(budget, ranks.run)
     with closed_on_error() as stack:
         if daemon:

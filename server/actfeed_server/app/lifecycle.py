@@ -20,6 +20,7 @@ from actfeed_server.app.process import tune_process
 from actfeed_server.app.settings import Settings
 from actfeed_server.rpc.call import typed
 from actfeed_storage.io.durable import replace_file
+from actfeed_storage.kernels import loops
 
 logger = logging.getLogger(__name__)
 
@@ -85,6 +86,8 @@ def _stop(
 
 
 def _announce(daemon: Daemon, settings: Settings) -> None:
+    if not loops.COMPILED:
+        logger.warning(loops.UNCOMPILED_NOTE)
     facts = {
         "address": daemon.address,
         "metrics": daemon.metrics_address,

@@ -7,6 +7,10 @@ from actfeed_storage.kernels.reference.read import Chunks
 
 # An extension that is there and fails to load is an error, and not a reason to run slowly.
 COMPILED = importlib.util.find_spec("actfeed_storage.kernels._native") is not None
+UNCOMPILED_NOTE = (
+    "actfeed was installed without its C kernels, so it reads and gathers rows more slowly; "
+    "install a C compiler and Python's headers, and then install actfeed again"
+)
 
 if COMPILED:
     from actfeed_storage.kernels._native import gather, new_queue, read_chunks
@@ -16,6 +20,7 @@ else:
 
 __all__ = [
     "COMPILED",
+    "UNCOMPILED_NOTE",
     "Chunks",
     "Rows",
     "gather",
