@@ -1,6 +1,7 @@
 """Streaming 10 GiB stores from disk through a 2.5 GiB budget, with the page cache dropped."""
 
 import contextlib
+import functools
 import itertools
 import json
 import mmap
@@ -41,7 +42,7 @@ def cold_store(width: int) -> Path:
 
 
 @contextlib.contextmanager
-def _cold_daemon(store: Path, memory: int = MEMORY) -> Iterator[DaemonProcess]:
+def cold_daemon(store: Path, memory: int = MEMORY) -> Iterator[DaemonProcess]:
     drop_page_cache(store)
     with DaemonProcess(f"s={store}", "--memory", memory) as daemon:
         yield daemon
@@ -57,20 +58,26 @@ def _over(name: str, daemon: DaemonProcess, memory: int, detail: str = "") -> Re
     return at_most(f"{name}: peak MB over --memory", over, MEMORY_SLACK / 1e6, detail)
 
 
-def sequential_rate(store: Path, flags: int = 0) -> float:
-    """GB/s of reading the activations' files from start to end, and doing nothing with them."""
+def sequential_rate(store: Path, threads: int) -> float:
+    """GB/s of reading the activations' files with `O_DIRECT`, and doing nothing with them.
+
+    Each thread reads whole files from start to end.
+    """
     drop_page_cache(store)
-    buffer = mmap.mmap(-1, _READ_BYTES, flags=mmap.MAP_PRIVATE)
-    buffer.madvise(mmap.MADV_HUGEPAGE)
-    started, total = time.perf_counter(), 0
-    for path in sorted((store / "x" / "c").glob("*/0"), key=lambda path: int(path.parent.name)):
-        descriptor = os.open(path, os.O_RDONLY | flags)
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
-        count = _READ_BYTES
+
+    def read(path: Path) -> int:
+        buffer = mmap.mmap(-1, _READ_BYTES, flags=mmap.MAP_PRIVATE)
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+        descriptor, total, count = os.open(path, os.O_RDONLY | os.O_DIRECT), 0, _READ_BYTES
         while count == _READ_BYTES:
             total += (count := os.readv(descriptor, [buffer]))
         os.close(descriptor)
-    return total / (time.perf_counter() - started) / 1e9
+        return total
+
+    paths = sorted((store / "x" / "c").glob("*/0"), key=lambda path: int(path.parent.name))
+    with ThreadPoolExecutor(threads) as readers:
+        started = time.perf_counter()
+        return sum(readers.map(read, paths)) / (time.perf_counter() - started) / 1e9
 
 
 def _epoch(daemon: DaemonProcess, arrays: Any = "x", **options: Any) -> tuple[float, float]:
@@ -85,34 +92,26 @@ def _width_results(width: int) -> Iterator[Result]:
     peaks, amplifications = [], []
 
     def shuffled() -> float:
-        with _cold_daemon(store) as daemon:
+        with cold_daemon(store) as daemon:
             speed, amplification = _epoch(daemon)
             peaks.append(_over(name, daemon, MEMORY))
         amplifications.append(amplification)
         return speed
 
-    rates = in_turns(
-        {
-            "buffered": lambda: sequential_rate(store),
-            "direct": lambda: sequential_rate(store, os.O_DIRECT),
-            "feed": shuffled,
-        },
-        _ROUNDS,
-    )
-    for kind in ("buffered", "direct"):
-        ratio, detail = (
-            rates["feed"].median / rates[kind].median,
-            f"{rates['feed']} / {rates[kind]}",
-        )
-        yield at_least(f"{name}: shuffled / {kind} sequential read", ratio, 0.85, f"{detail} GB/s")
+    plain = {f"{n} at once": functools.partial(sequential_rate, store, n) for n in (1, 4)}
+    rates = in_turns({**plain, "feed": shuffled}, _ROUNDS)
+    best = max(plain, key=lambda each: rates[each].median)
+    detail = f"{rates['feed']} / {rates[best]} GB/s, {best}"
+    ratio = rates["feed"].median / rates[best].median
+    yield at_least(f"{name}: shuffled / the best sequential read", ratio, 0.65, detail)
     yield max(peaks, key=lambda result: result.value)
     yield at_most(f"{name}: bytes read / served", max(amplifications), 1.3, "with read-ahead")
     mask = np.random.default_rng(0).random(STORE_BYTES // (2 * width)) < 0.99
     for label, options in (("99% subset", {"subset": mask}), ("token", {"arrays": ["x", "token"]})):
-        with _cold_daemon(store) as daemon:
+        with cold_daemon(store) as daemon:
             speed, amplification = _epoch(daemon, **options)
         yield at_most(f"{name}: read / served, {label}", amplification, 1.3, f"{speed:.2f} GB/s")
-    with _cold_daemon(store, MEMORY // 10) as daemon, warnings.catch_warnings(action="ignore"):
+    with cold_daemon(store, MEMORY // 10) as daemon, warnings.catch_warnings(action="ignore"):
         speed, amplification = _epoch(daemon)
         detail = f"{speed:.2f} GB/s, {amplification:.1f} bytes read for each served"
         yield _over(f"{name}, a tenth", daemon, MEMORY // 10, detail)
@@ -120,7 +119,7 @@ def _width_results(width: int) -> Iterator[Result]:
 
 def _stacked(width: int) -> Result:
     store = bench_store(STORE_BYTES // (24 * 2 * width), width, layers=24)
-    with _cold_daemon(store) as daemon, warnings.catch_warnings(action="ignore"):
+    with cold_daemon(store) as daemon, warnings.catch_warnings(action="ignore"):
         speed, amplification = _epoch(daemon, {"x": [f"x{layer}" for layer in range(24)]})
         detail = f"{speed:.2f} GB/s, {amplification:.1f} bytes read for each served"
         result = _over(f"d={width}, 24 stacked layers", daemon, MEMORY, detail)
@@ -137,7 +136,7 @@ def _huge_store() -> Iterator[Result]:
     manifest = metadata["attributes"]["actfeed"]
     manifest["rows"] = manifest["commits"][0][0] = 10**10
     (path / "zarr.json").write_text(json.dumps(metadata))
-    with _cold_daemon(path) as daemon:
+    with cold_daemon(path) as daemon:
         started = time.perf_counter()
         with actfeed.Feed("s", server=daemon.address) as feed:
             feed.seek(1_000_000)
@@ -149,10 +148,10 @@ def _huge_store() -> Iterator[Result]:
 
 def _sweep(store: Path) -> Result:
     """Four jobs, each a quarter of a window behind the last, against one."""
-    with _cold_daemon(store) as daemon:
+    with cold_daemon(store) as daemon:
         _epoch(daemon)
         alone = _bytes_read(daemon)
-    with _cold_daemon(store) as daemon, contextlib.ExitStack() as stack:
+    with cold_daemon(store) as daemon, contextlib.ExitStack() as stack:
         feeds = [stack.enter_context(actfeed.Feed("s", server=daemon.address)) for _ in range(4)]
         lag = feeds[0].shuffle.rows // BATCH // 4
         jobs = [itertools.chain([None] * (n * lag), feed) for n, feed in enumerate(feeds)]
@@ -163,7 +162,7 @@ def _sweep(store: Path) -> Result:
 
 
 def _two_daemons(store: Path) -> Result:
-    with _cold_daemon(store) as first, _cold_daemon(store) as second:
+    with cold_daemon(store) as first, cold_daemon(store) as second:
 
         def train(rank: int) -> None:
             servers = [first.address, second.address]

@@ -1,4 +1,4 @@
-"""Streaming a store that the daemon holds in memory: 1M x 768 float16, in batches of 4,096."""
+"""Streaming a store that the daemon holds in memory: 1.5 GB of float16, in batches of 4,096."""
 
 import contextlib
 import functools
@@ -30,6 +30,7 @@ from benchmarks.report import Result, at_least, at_most, show
 from tests.daemons import DaemonProcess
 
 ROWS, WIDTH = 1_000_000, 768
+_WIDE = 4096
 _MEMORY, _SHARED_MEMORY = 8 * GIB, 16 * GIB  # Enough that each open feed gets a full-sized ring.
 _SECONDS, _ROUNDS = 1.5, 5
 _CLIENTS = 16
@@ -111,20 +112,39 @@ def _process_cpu(address: str) -> float:
         return (time.process_time() - started) / 2000 * 1e3
 
 
+def _load(address: str, rows: int) -> None:
+    """Make the store resident, and check what comes."""
+    with actfeed.Feed("s", server=address) as feed:
+        served = np.concatenate([spelled_ids(batch) for batch in feed])
+    assert np.array_equal(np.sort(served), np.arange(rows))
+
+
+def _against_ram(width: int) -> Result:
+    rows = ROWS * WIDTH // width
+    data = torch.from_numpy(np.concatenate([piece.copy() for piece in random_rows(rows, width)]))
+    daemon = DaemonProcess(f"s={bench_store(rows, width)}", "--memory", _MEMORY)
+    with daemon, contextlib.ExitStack() as feeds:
+        _load(daemon.address, rows)
+        baselines = {
+            "1 thread": lambda: rate(index_select_batches(data, 1), _SECONDS / 2),
+            "2 threads": lambda: rate(index_select_batches(data, 2), _SECONDS),
+        }
+        rates = in_turns({**baselines, "shm": _steady_rate(daemon.address, feeds)}, _ROUNDS)
+    best = max((rates[name] for name in baselines), key=lambda samples: samples.median)
+    ratio, detail = rates["shm"].median / best.median, f"{rates['shm']} / {best} GB/s"
+    return at_least(f"d={width}: shared memory / index_select", ratio, 1.15, detail)
+
+
 def run() -> list[Result]:
-    data = torch.from_numpy(np.concatenate([piece.copy() for piece in random_rows(ROWS, WIDTH)]))
+    against_ram = [_against_ram(WIDTH), _against_ram(_WIDE)]
     store = bench_store(ROWS, WIDTH)
     with DaemonProcess(f"s={store}", "--memory", _MEMORY) as daemon, bare_server() as bare:
         address = daemon.address
-        with actfeed.Feed("s", server=address) as feed:  # Load the store, and check what comes.
-            served = np.concatenate([spelled_ids(batch) for batch in feed])
-        assert np.array_equal(np.sort(served), np.arange(ROWS))
+        _load(address, ROWS)
         with contextlib.ExitStack() as feeds:
             feed_at = functools.partial(_steady_rate, address, feeds)
             rates = in_turns(
                 {
-                    "1 thread": lambda: rate(index_select_batches(data, 1), _SECONDS / 2),
-                    "2 threads": lambda: rate(index_select_batches(data, 2), _SECONDS),
                     "shm": feed_at(),
                     "small": feed_at(batch_size=256),
                     "items": feed_at(unit="items", batch_size=BATCH // 128),
@@ -144,9 +164,7 @@ def run() -> list[Result]:
         _total_rate(pipes)
         turns = {"one": lambda: _total_rate(pipes[:1]), "all": lambda: _total_rate(pipes)}
         totals = in_turns(turns, 3)
-    in_ram = max(rates["1 thread"], rates["2 threads"], key=lambda samples: samples.median)
     ratios = [
-        ("shared memory / index_select", rates["shm"], in_ram, 1.0),
         ("gRPC / a bare grpcio stream", rates["grpc"], rates["bare"], 0.85),
         ("gRPC / that stream with our HTTP/2 settings", rates["grpc"], rates["tuned"], 0.85),
         ("batches of 256 / of 4,096", rates["small"], rates["shm"], 0.4),
@@ -154,6 +172,7 @@ def run() -> list[Result]:
         (f"{_CLIENTS} clients / one", totals["all"], totals["one"], 0.9),
     ]
     return [
+        *against_ram,
         *(
             at_least(name, a.median / b.median, least, f"{a} / {b} GB/s")
             for name, a, b, least in ratios

@@ -88,9 +88,9 @@ def ratios(run: Run) -> list[Result]:
         if ours is None:
             continue
         least, target, which = (
-            (ours.mixing.median / 2, 2, "with half the mixing")
+            (ours.mixing.median / 2, 4, "with half the mixing")
             if ours.cold
-            else (0, 2.5, "on disk")
+            else (0, 1.5 if ours.width < 4096 else 1.2, "on disk")
         )
         peers = [f for f in figures if f.peer not in (OURS, IN_RAM) and f.mixing.median >= least]
         if peers:

@@ -1,5 +1,7 @@
 """The gather in C writes what NumPy's does, and nothing at all if an argument is wrong."""
 
+import mmap
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -38,6 +40,18 @@ def test_both_write_the_rows_asked_for_and_nothing_else(
         out = noise(seed, rows, sum(widths) + gaps[1], offset=offsets[1])
         gather(layers, out[:, : sum(widths)], places, streaming)
         assert np.array_equal(out, expected)
+
+
+@pytest.mark.parametrize("widths", [[64], [1536], [128, 4, 60, 192]])
+@pytest.mark.parametrize("count", [1, 4, 11])
+@pytest.mark.parametrize("placed", [False, True])
+def test_rows_that_fill_whole_cache_lines_stream_to_the_same_places(widths, count, placed):
+    layers = [Rows(noise(w, 9, w, offset=1), np.arange(count) * 5 % 9) for w in widths]
+    memory = np.frombuffer(mmap.mmap(-1, 12 * sum(widths)), np.uint8).reshape(12, -1)
+    places = np.arange(count)[::-1] if placed else None
+    native.gather(layers, memory[:count], places, True)
+    assert np.array_equal(memory[:count][:: 1 - 2 * placed], np.hstack([t[s] for t, s in layers]))
+    assert not memory[count:].any()
 
 
 @BOTH

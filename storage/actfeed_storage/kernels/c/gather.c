@@ -16,97 +16,106 @@ enum {
     LINE = 64,
     AHEAD_BYTES = 4096,   /* How far ahead of the copy its prefetches run. */
     MOST_AHEAD_ROWS = 32, /* More misses than the processor can have under way. */
-    STREAM_FROM = 256,    /* In a narrower row, too few cache lines are written whole. */
+    ABREAST = 4,
 };
 
 /* One layer's part of a gather. Row `i` goes to row `places[i]` of `out`, or else to row `i`. */
 typedef struct {
-    const Table *table;
-    const int64_t *sources, *places;
-    size_t count, stride;
+    const char *table;
     char *out;
+    const int64_t *sources, *places;
+    size_t count, width, table_stride, out_stride;
 } Copy;
 
-typedef void MoveRow(char *to, const char *from, const char *later, size_t width);
+/* A row past the end stands for the last, so that a prefetch can always look ahead. */
+static inline const char *source(Copy copy, size_t i) {
+    size_t row = (size_t)copy.sources[i < copy.count ? i : copy.count - 1];
+    return copy.table + row * copy.table_stride;
+}
 
-static inline __attribute__((always_inline)) void each_row(Copy copy, size_t width, MoveRow move) {
-    const char *table = copy.table->data;
-    size_t stride = copy.table->stride, ahead = (AHEAD_BYTES + width - 1) / width;
+static inline char *target(Copy copy, size_t i) {
+    return copy.out + (copy.places ? (size_t)copy.places[i] : i) * copy.out_stride;
+}
+
+static inline __attribute__((always_inline)) void copy_of_width(Copy copy, size_t i, size_t width) {
+    size_t ahead = (AHEAD_BYTES + width - 1) / width;
     if (ahead > MOST_AHEAD_ROWS) ahead = MOST_AHEAD_ROWS;
-    for (size_t i = 0; i < copy.count; i++) {
-        size_t later = i + ahead < copy.count ? i + ahead : i;
-        move(copy.out + (copy.places ? (size_t)copy.places[i] : i) * copy.stride,
-             table + (size_t)copy.sources[i] * stride, table + (size_t)copy.sources[later] * stride,
-             width);
+    for (; i < copy.count; i++) {
+        const char *from = source(copy, i), *later = source(copy, i + ahead);
+        char *to = target(copy, i);
+        size_t at = 0;
+        for (; at + LINE <= width; at += LINE) {
+            __builtin_prefetch(later + at, 0, 2);
+            memcpy(to + at, from + at, LINE);
+        }
+        if (at < width) {
+            __builtin_prefetch(later + at, 0, 2);
+            memcpy(to + at, from + at, width - at);
+        }
     }
 }
 
-static inline __attribute__((always_inline)) void move_plain(char *to, const char *from,
-                                                             const char *later, size_t width) {
-    size_t at = 0;
-    for (; at + LINE <= width; at += LINE) {
-        __builtin_prefetch(later + at, 0, 2);
-        memcpy(to + at, from + at, LINE);
-    }
-    if (at < width) {
-        __builtin_prefetch(later + at, 0, 2);
-        memcpy(to + at, from + at, width - at);
-    }
-}
-
-static void copy_plain(Copy copy) {
+static void copy_from(Copy copy, size_t first) {
     /* With its width a constant, a column's value is one load and one store, not a call. */
-    switch (copy.table->width) {
+    switch (copy.width) {
         case 0: break;
-        case 1: each_row(copy, 1, move_plain); break;
-        case 2: each_row(copy, 2, move_plain); break;
-        case 4: each_row(copy, 4, move_plain); break;
-        case 8: each_row(copy, 8, move_plain); break;
-        default: each_row(copy, copy.table->width, move_plain);
+        case 1: copy_of_width(copy, first, 1); break;
+        case 2: copy_of_width(copy, first, 2); break;
+        case 4: copy_of_width(copy, first, 4); break;
+        case 8: copy_of_width(copy, first, 8); break;
+        default: copy_of_width(copy, first, copy.width);
     }
 }
 
 #ifdef KERNELS_X86
-/* Stores that bypass the cache spare it the read of each line that they are about to replace. */
-static inline __attribute__((always_inline, target("avx2"))) void move_streaming(char *to,
-                                                                                 const char *from,
-                                                                                 const char *later,
-                                                                                 size_t width) {
-    size_t at = -(uintptr_t)to % LINE;
-    if (at) memcpy(to, from, at);
-    for (; at + LINE <= width; at += LINE) {
-        __builtin_prefetch(later + at, 0, 2);
-        __m256i low = _mm256_loadu_si256((const __m256i *)(from + at));
-        __m256i high = _mm256_loadu_si256((const __m256i *)(from + at + 32));
-        _mm256_stream_si256((__m256i *)(to + at), low);
-        _mm256_stream_si256((__m256i *)(to + at + 32), high);
+/* Stores that bypass the cache spare it the read of each line that they replace. Several rows go
+ * abreast, since each has its own page to wait for. Returns how many rows it has copied. */
+static __attribute__((target("avx2"))) size_t stream_with_avx2(Copy copy) {
+    size_t i = 0;
+    for (; i + ABREAST <= copy.count; i += ABREAST) {
+        const char *from[ABREAST], *later[ABREAST];
+        char *to[ABREAST];
+        for (size_t row = 0; row < ABREAST; row++) {
+            from[row] = source(copy, i + row);
+            later[row] = source(copy, i + row + ABREAST);
+            to[row] = target(copy, i + row);
+        }
+        for (size_t at = 0; at < copy.width; at += LINE) {
+            for (size_t row = 0; row < ABREAST; row++) {
+                const __m256i *line = (const __m256i *)(from[row] + at);
+                __builtin_prefetch(later[row] + at, 0, 2);
+                __m256i low = _mm256_loadu_si256(line), high = _mm256_loadu_si256(line + 1);
+                _mm256_stream_si256((__m256i *)(to[row] + at), low);
+                _mm256_stream_si256((__m256i *)(to[row] + at) + 1, high);
+            }
+        }
     }
-    if (at < width) memcpy(to + at, from + at, width - at);
-}
-
-static __attribute__((target("avx2"))) void copy_streaming(Copy copy) {
-    each_row(copy, copy.table->width, move_streaming);
     _mm_sfence(); /* Such stores are not ordered with the message that announces them. */
+    return i;
 }
 #endif
 
 static void copy_layers(const Stack *stack, size_t first, Copy copy, bool streaming) {
-    for (size_t at = 0; at < stack->depth; at++) {
-        copy.table = &stack->layers[at].table;
-        copy.sources = stack->layers[at].sources + first;
-        void (*run)(Copy) = copy_plain;
-        if (streaming && copy.table->width >= STREAM_FROM) {
+    for (size_t at = 0; at < stack->depth; at++, copy.out += copy.width) {
+        const Layer *layer = &stack->layers[at];
+        copy.table = layer->table.data;
+        copy.table_stride = layer->table.stride;
+        copy.width = layer->table.width;
+        copy.sources = layer->sources + first;
+        size_t done = 0;
+        /* Streaming pays only if it writes each cache line whole. */
+        if (streaming && ((uintptr_t)copy.out | copy.out_stride | copy.width) % LINE == 0) {
 #ifdef KERNELS_X86
-            if (__builtin_cpu_supports("avx2")) run = copy_streaming;
+            if (__builtin_cpu_supports("avx2")) done = stream_with_avx2(copy);
 #endif
         }
-        run(copy);
-        copy.out += copy.table->width;
+        copy_from(copy, done);
     }
 }
 
 void stack_copy(const Stack *stack, size_t first, size_t count, char *out) {
-    copy_layers(stack, first, (Copy){.count = count, .stride = stack->width, .out = out}, false);
+    copy_layers(stack, first, (Copy){.count = count, .out_stride = stack->width, .out = out},
+                false);
 }
 
 bool stack_open(Stack *stack, PyObject *layers) {
@@ -161,7 +170,7 @@ PyObject *kernel_gather(PyObject *Py_UNUSED(module), PyObject *arguments) {
         PyErr_SetString(PyExc_ValueError, "the rows and their places differ in shape");
         goto end;
     }
-    Copy copy = {.places = places, .count = count, .stride = out.stride, .out = out.data};
+    Copy copy = {.places = places, .count = count, .out_stride = out.stride, .out = out.data};
     Py_BEGIN_ALLOW_THREADS
     copy_layers(&stack, 0, copy, streaming);
     Py_END_ALLOW_THREADS
