@@ -14,6 +14,7 @@ from actfeed_storage.order.shuffle import Window, resolved_fields
 from actfeed_storage.read.chunks import ChunkReader
 
 _BLOCKS_IN_CHUNK = 64  # Of a chunk that holds more, this many stand for the rest.
+_KEPT_ANSWERS = 64
 
 
 class Coverage:
@@ -58,7 +59,8 @@ class _Chunks:
         selection, shuffle = feed.selection, feed.spec.shuffle
         self._count, self._shuffled = selection.count, bool(shuffle)
         block = resolved_fields(shuffle)[1] if isinstance(shuffle, Window) else size
-        starts = sample_rows(selection)[:, None] // size * size
+        sampled, hits = np.unique(sample_rows(selection) // size, return_counts=True)
+        starts = sampled[:, None] * size
         spanned = (starts + size - 1) // block - starts // block + 1
         cuts = (starts // block + np.arange(min(spanned.max(), _BLOCKS_IN_CHUNK) + 1)) * block
         if spanned.max() > _BLOCKS_IN_CHUNK:
@@ -66,13 +68,23 @@ class _Chunks:
         ranks = selection.rank(cuts.clip(starts, starts + size).ravel()).reshape(cuts.shape)
         self._repeats = np.maximum(1, spanned / _BLOCKS_IN_CHUNK)
         self._block_rows = np.diff(ranks) / self._repeats
-        self._rows = ranks[:, -1] - ranks[:, 0]
+        # The sample is of rows, so it finds a chunk in proportion to the rows that it holds.
+        self._weights = self._count * hits / hits.sum() / (ranks[:, -1] - ranks[:, 0])
+        self._answers: dict[tuple[float, float], float] = {}
 
     def under(self, rows: float, among: float) -> float:
+        """Every segment asks one of the same few questions, so the answers are kept."""
+        if (answer := self._answers.get((rows, among))) is None:
+            if len(self._answers) >= _KEPT_ANSWERS:
+                self._answers.clear()
+            answer = self._answers[rows, among] = self._expected(rows, among)
+        return answer
+
+    def _expected(self, rows: float, among: float) -> float:
         if not self._shuffled:
-            total = self._count * float(np.mean(1 / self._rows))
+            total = float(self._weights.sum())
             return min(total, rows, total * (rows - 1) / self._count + 1)
         # The stretch is a random choice of blocks, and the rows are a random choice of its rows.
         drawn = min(1, among / self._count) * (1 - max(0, 1 - rows / among) ** self._block_rows)
-        missed = np.prod((1 - drawn) ** self._repeats, axis=1)
-        return self._count * float(np.mean((1 - missed) / self._rows))
+        missed = np.prod(1 - drawn, axis=1) ** self._repeats[:, 0]
+        return float(((1 - missed) * self._weights).sum())
