@@ -4,7 +4,7 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ class Want:
     chunks: Ids
     costly: bool = False
     """Reading one again takes many times its size, so it is evicted after all the others."""
+    _found: dict[object, Ids] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def nbytes(self) -> int:
@@ -32,6 +33,13 @@ class Want:
     def keys(self) -> Ids:
         """An edge chunk is cached for one row count, so its padding is never taken for rows."""
         return np.where(self.chunks == self.rows // self.info.chunk_rows, -self.rows, self.chunks)
+
+    def slots_in(self, pool: Pool) -> Ids:
+        """The slot of each chunk, or -1. Taking one lease asks for them several times."""
+        if pool.layout not in self._found:
+            self._found.clear()
+            self._found[pool.layout] = pool.find(self.keys())
+        return self._found[pool.layout].copy()
 
 
 class Pinned(NamedTuple):
@@ -131,7 +139,7 @@ class ChunkCache:
     def _find(self, want: Want, limit: int) -> tuple[Pool | None, Ids]:
         """The array's pool and the chunks' slots; no pool if the array has outgrown it."""
         if pool := self._current.get(want.key):
-            slots = pool.find(want.keys())
+            slots = want.slots_in(pool)
             needed = pool.resident + int(np.count_nonzero(slots < 0))
             if min(needed, limit // pool.cost) <= pool.capacity:
                 return pool, slots

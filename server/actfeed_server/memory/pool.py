@@ -1,6 +1,7 @@
 """The cached chunks of one array, side by side, so that one `np.take` gathers across them."""
 
 import contextlib
+import itertools
 import mmap
 import threading
 from collections.abc import Hashable
@@ -49,6 +50,8 @@ class Pool:
         self.pins = np.zeros(capacity, np.int32)
         self.pinned = 0
         self.released_at = np.zeros(capacity, np.int64)
+        self.layout = object()
+        """Replaced whenever a chunk comes or goes, so that what `find` said is good until then."""
         self._slots: dict[int, int] = {}
         self._keys = np.zeros(capacity, np.int64)
         self._states = np.zeros(capacity, np.uint8)
@@ -62,10 +65,14 @@ class Pool:
 
     def find(self, keys: Ids) -> Ids:
         """The slot of each chunk, or -1."""
-        return np.array([self._slots.get(key, -1) for key in keys.tolist()], np.int64)
+        return np.fromiter(
+            map(self._slots.get, keys.tolist(), itertools.repeat(-1)), np.int64, len(keys)
+        )
 
     def assign(self, keys: Ids) -> Ids:
         """Empty slots for these chunks, reusing memory that is already mapped."""
+        if len(keys):
+            self.layout = object()
         taken: list[int] = []
         for free in (self._evicted, self._holes):
             keep = max(0, len(free) - (len(keys) - len(taken)))
@@ -74,7 +81,7 @@ class Pool:
         fresh = len(keys) - len(taken)
         taken += range(self._top, self._top + fresh)
         self._top += fresh
-        slots = np.array(sorted(taken), np.int64)
+        slots = np.sort(np.array(taken, np.int64))
         self._slots.update(zip(keys.tolist(), slots.tolist(), strict=True))
         self._keys[slots] = keys
         self._states[slots] = _EMPTY
@@ -92,6 +99,7 @@ class Pool:
         return free
 
     def evict(self, slots: Ids) -> None:
+        self.layout = object()
         for key in self._keys[slots].tolist():
             del self._slots[key]
         self.released_at[slots] = 0
