@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from actfeed_storage.base.dtypes import Ids
-from actfeed_storage.order.blocks import expand_runs
 from actfeed_storage.order.rows import Batches, Share
+from actfeed_storage.order.runs import expand_runs
 
 
 class Cut(NamedTuple):

@@ -3,14 +3,17 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from actfeed_server.engine.pinned import PinnedStore
 from actfeed_server.memory.chunks import Want
 from actfeed_storage.base.dtypes import Ids
+from actfeed_storage.kernels import loops
+from actfeed_storage.kernels.reference.chunks import MAX_SPAN, Places, sorted_places
 from actfeed_storage.order.rows import Batches
 
-Places = NDArray[np.int32]
+__all__ = ["ChunkPlan", "Listing", "Places"]
+
+_SPAN_PER_ROW = 32  # A bitmap of so many chunks, with its counts, takes 6 bytes a row.
 
 
 class ChunkPlan(NamedTuple):
@@ -21,17 +24,13 @@ class ChunkPlan(NamedTuple):
 
     @classmethod
     def of(cls, ids: Ids, chunk_rows: int) -> "ChunkPlan":
-        numbers = ids // chunk_rows
-        if not len(ids):
-            return cls(numbers, np.empty(0, np.int32))
-        first, last = int(numbers.min()), int(numbers.max())
-        if last - first > 2 * len(ids):
-            chunks = np.unique(numbers)
-            return cls(chunks, _places_by_hash(chunks, numbers))
-        numbers -= first
-        present = np.zeros(last - first + 1, bool)
-        present[numbers] = True
-        return cls(np.flatnonzero(present) + first, (np.cumsum(present, dtype="i4") - 1)[numbers])
+        first, last = (int(end(ids)) // chunk_rows if len(ids) else 0 for end in (np.min, np.max))
+        if (span := last - first + 1) > min(MAX_SPAN, _SPAN_PER_ROW * len(ids)):
+            return cls(*sorted_places(ids // chunk_rows))
+        chunks, places = np.empty(min(len(ids), span), np.int64), np.empty(len(ids), np.int32)
+        found = loops.place_rows(np.ascontiguousarray(ids), chunk_rows, first, span, chunks, places)
+        chunks.resize(found, refcheck=False)
+        return cls(chunks, places)
 
 
 class Listing:
@@ -47,14 +46,3 @@ class Listing:
         ]
         places = sum(plan.places.nbytes for plan in self.plans.values())
         self.nbytes = batches.ids.nbytes + 16 * len(batches) + places
-
-
-def _places_by_hash(chunks: Ids, numbers: Ids) -> Places:
-    """`chunks.searchsorted(numbers)`, but several times faster for all that do not collide."""
-    mask = (1 << min(20, (16 * len(chunks)).bit_length())) - 1
-    table = np.zeros(mask + 1, np.int32)
-    table[chunks & mask] = np.arange(len(chunks))
-    places: Places = table[numbers & mask]
-    wrong = np.flatnonzero(chunks[places] != numbers)
-    places[wrong] = chunks.searchsorted(numbers[wrong])
-    return places

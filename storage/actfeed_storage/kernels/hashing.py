@@ -20,6 +20,13 @@ def mix(words: Words) -> Words:
     return words
 
 
+def mix_one(word: int) -> int:
+    """`mix` of one word, for which NumPy would take ten times as long."""
+    word = (word ^ word >> 30) * int(FIRST_FACTOR) % (1 << 64)
+    word = (word ^ word >> 27) * int(SECOND_FACTOR) % (1 << 64)
+    return word ^ word >> 31
+
+
 def unit_hash(words: Words, key: int) -> NDArray[np.float64]:
     """A number in [0, 1) for each word, under a key from `derive_key`."""
     mixed = words * GOLDEN

@@ -2,6 +2,7 @@
 
 import importlib.util
 
+from actfeed_storage.kernels.reference.bits import Bits
 from actfeed_storage.kernels.reference.gather import Rows
 from actfeed_storage.kernels.reference.read import Chunks
 
@@ -13,17 +14,40 @@ UNCOMPILED_NOTE = (
 )
 
 if COMPILED:
-    from actfeed_storage.kernels._native import gather, new_queue, read_chunks
+    from actfeed_storage.kernels._native import (
+        deal_runs,
+        gather,
+        list_runs,
+        new_queue,
+        permute_all,
+        permute_some,
+        place_rows,
+        rank_bits,
+        read_chunks,
+        select_bits,
+    )
 else:
+    from actfeed_storage.kernels.reference.bits import rank_bits, select_bits
+    from actfeed_storage.kernels.reference.chunks import place_rows
     from actfeed_storage.kernels.reference.gather import gather
+    from actfeed_storage.kernels.reference.permutations import permute_all, permute_some
     from actfeed_storage.kernels.reference.read import new_queue, read_chunks
+    from actfeed_storage.kernels.reference.runs import deal_runs, list_runs
 
 __all__ = [
     "COMPILED",
     "UNCOMPILED_NOTE",
+    "Bits",
     "Chunks",
     "Rows",
+    "deal_runs",
     "gather",
+    "list_runs",
     "new_queue",
+    "permute_all",
+    "permute_some",
+    "place_rows",
+    "rank_bits",
     "read_chunks",
+    "select_bits",
 ]

@@ -7,6 +7,7 @@ import numpy as np
 
 from actfeed_storage.base.dtypes import Ids
 from actfeed_storage.order.permutation import Permutation
+from actfeed_storage.order.runs import slice_runs
 from actfeed_storage.order.selection import Prefix, Selection
 
 _BUCKET = 64
@@ -16,6 +17,9 @@ _PIECE = 1 << 17
 class BlockSequence(Protocol):
     def rows_at(self, places: Ids) -> Ids:
         """The row ids at these places of the sequence."""
+
+    def stretch(self, start: int, stop: int) -> Ids:
+        """The row ids at all the places from `start` to `stop`, of which there is one at least."""
 
 
 def block_sequence(
@@ -33,13 +37,6 @@ def sequence_bytes(selection: Selection, total: int, block_rows: int) -> int:
         return 0
     blocks = -(-total // block_rows)
     return 40 * selection.count if _lists_blocks(selection, blocks) else 16 * blocks // _BUCKET
-
-
-def expand_runs(starts: Ids, counts: Ids) -> Ids:
-    """`range(start, start + count)` for each run, joined."""
-    values = np.repeat(starts - (np.cumsum(counts) - counts), counts)
-    values += np.arange(len(values))
-    return values
 
 
 def _is_whole(selection: Selection, total: int) -> bool:
@@ -70,6 +67,15 @@ class _WholeBlocks:
             span = np.arange(first, last + 1)
             return places + ((self._blocks(span) - span) * self._size)[slots - first]
         return places + (self._blocks(slots) - slots) * self._size
+
+    def stretch(self, start: int, stop: int) -> Ids:
+        first, last = (
+            (at + self._gap * (at >= self._gap_at)) // self._size for at in (start, stop - 1)
+        )
+        blocks = self._blocks(np.arange(first, last + 1))
+        counts = self._size - self._gap * (blocks == self._blocks.n - 1)
+        before = first * self._size - self._gap * (first * self._size >= self._gap_at)
+        return slice_runs(blocks * self._size, counts, start - before, stop - before)
 
 
 class _SelectedBlocks:
@@ -103,17 +109,21 @@ class _SelectedBlocks:
         np.cumsum(self._before, out=self._before)
 
     def rows_at(self, places: Ids) -> Ids:
-        first, last = np.searchsorted(self._before, [places.min(), places.max()], "right") - 1
-        span = max(self._before[last + 1] - self._before[first], (last - first) * _BUCKET // 8)
-        if span <= 2 * len(places):  # Most of a stretch is wanted: list all of it.
-            ranks, counts = self._runs(np.arange(first, last + 1))
-            rows = self._selection.select(expand_runs(ranks.ravel(), counts.ravel()))
-            return rows.take(places - int(self._before[first]))
         order = np.argsort(places)
         rows = np.empty_like(places)
         for piece in np.array_split(order, len(order) * _BUCKET // _PIECE + 1):
             rows[piece] = self._scattered_rows_at(places[piece])
         return rows
+
+    def stretch(self, start: int, stop: int) -> Ids:
+        first, last = (self._before.searchsorted([start, stop - 1], "right") - 1).tolist()
+        pieces = []
+        for bucket in range(first, last + 1, _PIECE // _BUCKET):
+            ranks, counts = self._runs(np.arange(bucket, min(last + 1, bucket + _PIECE // _BUCKET)))
+            before = int(self._before[bucket])
+            ranks = slice_runs(ranks.ravel(), counts.ravel(), start - before, stop - before)
+            pieces.append(self._selection.select(ranks))
+        return np.concatenate(pieces)
 
     def _scattered_rows_at(self, places: Ids) -> Ids:
         buckets = np.unique(np.searchsorted(self._before, places, "right") - 1)

@@ -3,8 +3,8 @@
 import numpy as np
 
 from actfeed_storage.base.dtypes import Ids
-from actfeed_storage.order.blocks import expand_runs
 from actfeed_storage.order.rows import WHOLE, Batches, RowOrder, Share
+from actfeed_storage.order.runs import expand_runs
 from actfeed_storage.order.selection import Selection
 from actfeed_storage.order.shuffle import Shuffle, Window, resolved_fields
 

@@ -9,13 +9,9 @@ import numpy as np
 
 from actfeed_storage.base.dtypes import Ids
 from actfeed_storage.order import ORDER_VERSION
-from actfeed_storage.order.blocks import (
-    BlockSequence,
-    block_sequence,
-    expand_runs,
-    sequence_bytes,
-)
+from actfeed_storage.order.blocks import BlockSequence, block_sequence, sequence_bytes
 from actfeed_storage.order.permutation import Permutation, derive_key
+from actfeed_storage.order.runs import expand_runs
 from actfeed_storage.order.selection import Selection
 from actfeed_storage.order.shuffle import Shuffle, Window, resolved_fields
 
@@ -142,15 +138,18 @@ class RowOrder:
             length = _dealt(spans.starts + spans.sizes, lane, lanes) - dealt
             low = np.maximum(stretch, spans.lows)
             wanted = np.maximum(0, np.minimum(stretch + length, spans.lows + spans.counts) - low)
-            if wanted.any():
+            if len(some := np.flatnonzero(wanted)):
                 begin, end = _dealt(bounds, lane, lanes).tolist()
                 within = Permutation(end - begin, self._key(epoch, _WINDOW, window, lane))
-                lane_start = lane * (self.count // lanes) + min(lane, self.count % lanes)
-                places = within(expand_runs(dealt - begin + low - stretch, wanted))
-                places += lane_start + begin
-                ids[expand_runs(spans.targets + low - spans.lows, wanted)] = sequence.rows_at(
-                    places
-                )
+                first = lane * (self.count // lanes) + min(lane, self.count % lanes) + begin
+                starts, counts = (dealt - begin + low - stretch)[some], wanted[some]
+                targets = (spans.targets + low - spans.lows)[some]
+                if within.n <= 2 * counts.sum():  # Most of the lane is wanted: list all of it.
+                    rows = sequence.stretch(first, first + within.n)
+                    within.deal(rows, starts, counts, targets, ids)
+                else:
+                    places = within(expand_runs(starts, counts)) + first
+                    ids[expand_runs(targets, counts)] = sequence.rows_at(places)
             stretch += length
 
     def _block_sequence(

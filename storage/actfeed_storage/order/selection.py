@@ -12,16 +12,9 @@ from numpy.typing import NDArray
 
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.base.dtypes import Array, Bytes, Ids, Words
+from actfeed_storage.kernels import loops
 
 _PIECE = 1 << 18
-_EACH_BYTE = np.uint64(0x0101_0101_0101_0101)
-_HIGH_BITS = np.uint64(0x8080_8080_8080_8080)
-# _NTH_BIT[byte, n] is the place of the byte's n-th set bit.
-_NTH_BIT = np.argsort(
-    np.unpackbits(~np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little"),
-    axis=1,
-    kind="stable",
-)
 
 
 class Selection(ABC):
@@ -96,36 +89,21 @@ class _Bitmap(Selection):
 
     def __init__(self, words: Words) -> None:
         self.words = words
-        self._before = np.zeros(len(words) + 1, np.int64)
-        for start in range(0, len(words), _PIECE):
-            self._before[start + 1 :][:_PIECE] = _popcount(words[start : start + _PIECE])
-        np.cumsum(self._before, out=self._before)
-        self.count = int(self._before[-1])
+        self._bits = loops.Bits.of(words)
+        self.count = int(self._bits.before[-1])
         self.end = 64 * (len(words) - 1) + int(words[-1]).bit_length()
-        self.nbytes = words.nbytes + self._before.nbytes
+        self.nbytes = sum(array.nbytes for array in self._bits)
 
     def rank(self, rows: Ids) -> Ids:
-        within = np.minimum(rows, self.end - 1)
-        word, bit = within >> 6, (within & 63).view(np.uint64)
-        below = self.words[word] & ((np.uint64(1) << bit) - np.uint64(1))
-        return np.where(rows < self.end, self._before[word] + _popcount(below), self.count)
+        ranks = np.empty(len(rows), np.int64)
+        loops.rank_bits(self._bits, rows, ranks)
+        return ranks
 
     def select(self, ranks: Ids) -> Ids:
-        rows = np.empty_like(ranks)
-        for start in range(0, len(ranks), _PIECE):
-            rows[start : start + _PIECE] = self._select(ranks[start : start + _PIECE])
-        return rows
-
-    def _select(self, ranks: Ids) -> Ids:
-        word = np.searchsorted(self._before, ranks, side="right") - 1
-        bits, nth = self.words[word], (ranks - self._before[word]).view(np.uint64)
-        # Compare `nth` with the running count after each of the word's 8 bytes, all at once.
-        running = _byte_counts(bits) * _EACH_BYTE
-        passed = (((nth * _EACH_BYTE) | _HIGH_BITS) - running) & _HIGH_BITS
-        shift = ((passed >> np.uint64(7)) * _EACH_BYTE) >> np.uint64(56) << np.uint64(3)
-        nth -= (running << np.uint64(8) >> shift) & np.uint64(0xFF)
-        bit = _NTH_BIT[((bits >> shift) & np.uint64(0xFF)).view(np.int64), nth.view(np.int64)]
-        rows: Ids = 64 * word + shift.view(np.int64) + bit
+        rows = np.empty(len(ranks), np.int64)
+        for start in range(0, len(ranks), _PIECE):  # The kernel copies its ranks.
+            piece = slice(start, start + _PIECE)
+            loops.select_bits(self._bits, ranks[piece], rows[piece])
         return rows
 
     def payload(self) -> Bytes:
@@ -250,16 +228,3 @@ def intersect(selection: Selection, mask: Selection) -> Selection:
 
 def _is_sparse(count: int, end: int) -> bool:
     return count * 64 < end
-
-
-def _byte_counts(words: Words) -> Words:
-    """Each byte replaced by its number of set bits."""
-    pairs = words - ((words >> np.uint64(1)) & np.uint64(0x5555_5555_5555_5555))
-    twos = np.uint64(0x3333_3333_3333_3333)
-    nibbles = (pairs & twos) + ((pairs >> np.uint64(2)) & twos)
-    counts: Words = (nibbles + (nibbles >> np.uint64(4))) & np.uint64(0x0F0F_0F0F_0F0F_0F0F)
-    return counts
-
-
-def _popcount(words: Words) -> Ids:
-    return ((_byte_counts(words) * _EACH_BYTE) >> np.uint64(56)).view(np.int64)

@@ -57,6 +57,13 @@ uint32_t crc32c(const void *data, size_t size);
 
 /* The module's functions. */
 
+PyObject *kernel_rank_bits(PyObject *module, PyObject *arguments);
+PyObject *kernel_select_bits(PyObject *module, PyObject *arguments);
+PyObject *kernel_place_rows(PyObject *module, PyObject *arguments);
+PyObject *kernel_permute_all(PyObject *module, PyObject *arguments);
+PyObject *kernel_permute_some(PyObject *module, PyObject *arguments);
+PyObject *kernel_deal_runs(PyObject *module, PyObject *arguments);
+PyObject *kernel_list_runs(PyObject *module, PyObject *arguments);
 PyObject *kernel_gather(PyObject *module, PyObject *arguments);
 PyObject *kernel_new_queue(PyObject *module, PyObject *nothing);
 PyObject *kernel_read_chunks(PyObject *module, PyObject *arguments);
