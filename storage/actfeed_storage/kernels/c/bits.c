@@ -5,7 +5,7 @@
 
 #define HIGH_BITS 0x8080808080808080u
 
-enum { MARK_BITS = 10 };
+enum { MARK_BITS = 10, AHEAD = 16 };
 
 /* `word` without its lowest `nth` set bits. */
 static inline uint64_t skip_bits(uint64_t word, uint64_t nth) {
@@ -52,6 +52,11 @@ static void find(const Bitmap *map, const int64_t *ranks, size_t count, U64 *out
     for (size_t i = 0; i < count; i++) {
         uint64_t wanted = (uint64_t)ranks[i];
         if (!left || ranks[i] != ranks[i - 1] + 1) {
+            size_t soon = marks[ranks[Py_MIN(i + AHEAD, count - 1)] >> MARK_BITS];
+            for (size_t line = 0; line < 24; line += 8) {
+                __builtin_prefetch(before + Py_MIN(soon + line, last));
+                __builtin_prefetch(words + Py_MIN(soon + line, last));
+            }
             size_t low = marks[wanted >> MARK_BITS], high = marks[(wanted >> MARK_BITS) + 1];
             high = Py_MIN(high, last);
             word = Py_MIN(low, high);
