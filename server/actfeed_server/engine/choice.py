@@ -103,13 +103,17 @@ def staged_bytes(rows: int, batches: int, row_bytes: int) -> int:
     return rows * (row_bytes + ROW_PLAN_BYTES) + batches * _BATCH_PLAN_BYTES
 
 
-def stretch_end(order: Order, batch: int, row_bytes: int, fair: int) -> int:
+def stretch_end(
+    order: Order, batch: int, row_bytes: int, fair: int, reach: int | None = None
+) -> int:
     """The end of the window that holds `batch`, or of several windows if they are small.
 
     It goes by whole batches, so that a job's first rank does not plan far ahead of the others.
+    With a `reach`, it takes in no more windows than those batches need.
     """
     batch_bytes = max(1, order.batch_rows() * row_bytes)
     least = max(1, min(SEGMENT_BYTES, fair // 4) // batch_bytes)
+    least = min(least, reach or least)
     stop = order.window_end(min(batch + least, order.batch_count) - 1)
     return stop if stop - batch <= 2 * least else order.window_end(batch)
 

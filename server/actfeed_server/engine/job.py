@@ -25,6 +25,7 @@ from actfeed_storage.order.shuffle import Window
 
 _MAX_AHEAD = 4
 _MAX_ENTERED = 4  # A convoy spread over more segments than this leaves its rear behind.
+_GROWTH = 4
 _NEAR_BATCHES = 512  # The most that ranks in step are apart, by their prefetching.
 
 
@@ -54,6 +55,11 @@ class _Convoy:
     """The start of the next segment, while that is being planned."""
     spare_needed: float = 0
     """Read-ahead is not tried again until this much memory is spare."""
+    reach: int | None = None
+    """About how many batches to plan next, once a new rank has made it plan a segment again.
+
+    More ranks may follow, so it starts from a single window, and grows with each segment.
+    """
 
     def segment_at(self, position: Position) -> Segment | None:
         live = (segment for segment in self.segments if not segment.revoked)
@@ -156,6 +162,8 @@ class Job:
         convoy = place.convoy
         # A segment here was planned before this rank came, or has been revoked just now.
         if useless := next((s for s in convoy.segments if s.start <= position < s.stop), None):
+            if not useless.revoked:
+                convoy.reach = 1
             self._drop_from(convoy, useless)
         if convoy.segments:
             last = convoy.segments[-1]
@@ -202,12 +210,12 @@ class Job:
         return not convoy.spare_needed or self._budget.spare() >= convoy.spare_needed
 
     def _plan(self, convoy: _Convoy, start: Position, *, ahead: bool) -> None:
-        share = self._share_for(convoy, start)
+        share, reach = self._share_for(convoy, start), convoy.reach
 
         def plan() -> None:
             outcome: Segment | float | BaseException
             try:
-                outcome = self._planner.plan(start, share, convoy.tenant, ahead=ahead)
+                outcome = self._planner.plan(start, share, convoy.tenant, reach, ahead=ahead)
                 if isinstance(outcome, int):
                     outcome = max(outcome, self._budget.spare() + 1)
             except BaseException as error:
@@ -225,6 +233,9 @@ class Job:
         if isinstance(outcome, Segment):
             convoy.segments.append(outcome)
             convoy.spare_needed = 0
+            if convoy.reach:
+                index = self.feed.index
+                convoy.reach = _GROWTH * (index(outcome.stop) - index(outcome.start))
         elif isinstance(outcome, BaseException):
             for place in convoy.places:
                 place.failure = outcome

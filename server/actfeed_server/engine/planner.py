@@ -50,13 +50,15 @@ class Planner:
         self._kept_orders: list[contextlib.ExitStack] = []
         self.shortage = Shortage(feed, self._coverage, loader)
 
-    def plan(self, start: Position, share: Share, tenant: Tenant, *, ahead: bool) -> Segment | int:
+    def plan(
+        self, start: Position, share: Share, tenant: Tenant, reach: int | None, *, ahead: bool
+    ) -> Segment | int:
         """The segment from `start`, in whatever memory can fairly be had.
 
         Read-ahead takes only spare memory. Where there is too little, this returns what it needs.
         """
         with self._order(start.epoch) as order:
-            listing, sizes = self._listed(order, start, share, tenant)
+            listing, sizes = self._listed(order, start, share, tenant, reach)
             budget, pinned = self._budget, self._feed.pinned
             allowances = budget.allowance(tenant), budget.allowance(tenant, listing.wants)
             room = Room(budget.fair_share(), *allowances)
@@ -93,11 +95,11 @@ class Planner:
             self._kept_orders.append(kept)
 
     def _listed(
-        self, order: Order, start: Position, share: Share, tenant: Tenant
+        self, order: Order, start: Position, share: Share, tenant: Tenant, reach: int | None
     ) -> tuple[Listing, Sizes]:
         pinned, batch_rows = self._feed.pinned, order.batch_rows(share)
         fair = self._budget.fair_share()
-        batches = stretch_end(order, start.batch, pinned.read_bytes, fair) - start.batch
+        batches = stretch_end(order, start.batch, pinned.read_bytes, fair, reach) - start.batch
         most = listed_rows(self._plan_rows, fair)
         stop = start.batch + listed_batches(batches, batch_rows, most)
         with self._listing:

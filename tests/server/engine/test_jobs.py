@@ -103,6 +103,19 @@ def test_ranks_that_come_one_by_one_end_up_sharing_one_plan(big, monkeypatch):
     assert len(listed) <= 2 * 4  # Twice for a window, if its read-ahead found no room at first.
 
 
+def test_a_late_rank_has_few_windows_listed_again_and_then_more_and_more(big, monkeypatch):
+    listed, real = [], row_orders.RowOrder.batches
+    with job(big, 40, shuffle=Window(rows=BATCH, block_rows=16, lanes=8)) as bench:
+        early, expected = bench.stream(0, 2), bench.expected(range(STEPS), 1, 2)
+        early.take(1)
+        eventually(lambda: not early.cursor.job._plans)
+        monkeypatch.setattr(
+            row_orders.RowOrder, "batches", lambda *given: listed.append(given) or real(*given)
+        )
+        assert bench.stream(1, 2).take(STEPS) == expected
+    assert [stop - first for _, _, first, stop, *_ in listed[:4]] == [1, 4, 16, 64]
+
+
 @pytest.mark.parametrize("windows", [8, 2.7, 1.4, 0.4])
 def test_a_stalled_rank_holds_up_no_other_and_loses_nothing(big, windows):
     with job(big, windows) as bench:
