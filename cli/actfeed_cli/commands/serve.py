@@ -33,6 +33,9 @@ def command(
     health: Annotated[
         _Text, _option("ADDRESS", "Also answer health checks here, without TLS.")
     ] = None,
+    bulk_port: Annotated[
+        _Text, _option("PORT", "For rows over plain TCP, or 'off'. Default: any free port.")
+    ] = None,
     address_file: Annotated[
         _Text, _option("FILE", "Write the address here once it serves; for port 0.")
     ] = None,

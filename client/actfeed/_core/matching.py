@@ -15,7 +15,7 @@ from actfeed._core.members import blaming
 from actfeed._core.reader import Reader
 from actfeed._core.request import Outputs, open_request
 from actfeed._core.store import StoreSource
-from actfeed._remote.receiver import StreamOptions
+from actfeed._remote.transports import StreamOptions
 from actfeed_proto.errors import MismatchError
 from actfeed_storage.base.arguments import listing
 from actfeed_storage.base.dtypes import Ids

@@ -18,9 +18,11 @@ from actfeed._core.state import State, repinned
 from actfeed._remote.credentials import TLS, Credentials
 from actfeed._remote.feed import RemoteFeed
 from actfeed._remote.private import PrivateDaemon
-from actfeed._remote.receiver import Caller, Receiver, StreamOptions, Tally
+from actfeed._remote.receiver import Caller, Receiver, Tally
 from actfeed._remote.replicas import Replicas
+from actfeed._remote.transports import TRANSPORTS, StreamOptions
 from actfeed_proto.errors import InvalidArgumentError, NotFoundError
+from actfeed_proto.spelling import option
 from actfeed_storage.base.arguments import listing, whole_number
 from actfeed_storage.base.dtypes import Array, Ids
 from actfeed_storage.base.sizes import parse_size
@@ -240,10 +242,17 @@ def open_source(
     options = StreamOptions(
         share,
         whole_number("prefetch", prefetch, 0, 1 << 30),
-        arguments.choice("transport", transport, ("auto", "shm", "grpc")),
+        arguments.choice("transport", transport, ("auto", *TRANSPORTS)),
         arguments.text("name", name),
     )
     timeout, credentials = arguments.seconds("timeout", timeout), Credentials(token, tls)
+    if transport == "tcp" and (tls or not addresses):
+        fault = (
+            "would send rows in clear, beside TLS" if addresses else f"needs {option('server=')}"
+        )
+        raise InvalidArgumentError(
+            f'the tcp transport {fault}; set {option("transport")} to "auto"'
+        )
     if seed and shuffle is False and not isinstance(seed, arguments.DerivedSeed):
         arguments.no_effect("seed", "the rows are not shuffled")
     for unused, value in {"name": name, "token": token, "tls": tls}.items():

@@ -62,6 +62,10 @@ class Credentials:
         elif inherited := os.environ.get(_TOKEN_VARIABLE):
             self._token = checked_token(inherited, _TOKEN_VARIABLE)
 
+    @property
+    def encrypted(self) -> bool:
+        return self._tls is not None
+
     def channel(self, address: str, options: Sequence[tuple[str, object]]) -> grpc.Channel:
         if not self._tls:
             return grpc.insecure_channel(address, options)

@@ -1,5 +1,6 @@
 """One connection to one daemon, cut off when the daemon goes silent or stalls."""
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterator
@@ -53,6 +54,7 @@ class Link:
         on_progress: Callable[[bool], None],
     ) -> None:
         self.address = address
+        self.encrypted = credentials.encrypted
         self._channel = credentials.channel(address, CHANNEL_OPTIONS)
         self._metadata = credentials.metadata()
         self._patience = patience
@@ -84,10 +86,10 @@ class Link:
             for message in call:
                 reply, data = decode_reply(message)
                 self._silent = 0.0
-                if reply.HasField("parcel") and not reply.parcel.in_ring:
+                if reply.HasField("parcel") and not (reply.parcel.in_ring or reply.parcel.in_bulk):
                     owed = reply.parcel.size
                 owed -= len(data)  # Half a parcel is no answer: it is sent again after a failure.
-                if not (reply.heartbeat.stalled or reply.HasField("ring") or reply.warning):
+                if not _is_no_progress(reply):
                     self._progress(answered=owed <= 0 and not reply.HasField("heartbeat"))
                 if not reply.HasField("heartbeat"):
                     # The time that the caller takes over a reply is not the daemon's silence.
@@ -99,6 +101,29 @@ class Link:
         finally:
             self._expects_heartbeats = False
             call.cancel()
+
+    def excuse(self) -> None:
+        """The time since the last progress was this client's doing, not the daemon's."""
+        self._stalled = 0.0
+
+    @contextlib.contextmanager
+    def awaiting_bytes(self) -> Iterator[Callable[[bool], None]]:
+        """For the rest of an answer that comes by another way, where silence counts the same.
+
+        The waiter often calls the result, with whether bytes have come. It raises if cut off.
+        """
+
+        def on_tick(moved: bool) -> None:
+            if self._cut_because:
+                raise UnavailableError(self._cut_because)
+            if moved:
+                self._silent = 0.0
+                self._progress(answered=False)
+
+        self._expects_heartbeats = True
+        yield on_tick
+        self._expects_heartbeats = False
+        self._progress(answered=True)
 
     def reply(self, method: str, request: Message) -> pb.Reply:
         """The one reply to a call, which is empty if there was none."""
@@ -147,3 +172,9 @@ class Link:
                 elif self._stalled > self._patience.stalled_seconds:
                     self._cut_because = f"no progress for {self._patience.stalled_seconds:g} s"
         self._channel.close()
+
+
+def _is_no_progress(reply: pb.Reply) -> bool:
+    """A parcel that went in bulk is progress only once its bytes have come."""
+    offer = reply.WhichOneof("kind") in ("ring", "bulk")
+    return offer or reply.heartbeat.stalled or bool(reply.warning) or reply.parcel.in_bulk

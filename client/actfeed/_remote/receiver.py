@@ -1,39 +1,29 @@
 """A thread that receives one feed's batches and keeps them ready, across reconnections."""
 
 import contextlib
+import logging
 import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-from actfeed._remote.buffers import Buffers
 from actfeed._remote.credits import Credits, Demand
 from actfeed._remote.feed import RemoteFeed
-from actfeed._remote.link import Link, Replies
-from actfeed._remote.parcels import item_lengths, output_arrays, receive_data
-from actfeed._remote.pins import Pinner, Pins
+from actfeed._remote.link import Link
+from actfeed._remote.parcels import item_lengths, output_arrays
 from actfeed._remote.replicas import Stop
-from actfeed._remote.ring import Ring
-from actfeed_proto import local
+from actfeed._remote.transports import TRANSPORTS, InMessages, OutOfReachError, StreamOptions
 from actfeed_proto.errors import Error, InvalidArgumentError, UnavailableError
 from actfeed_proto.status import IdleError
 from actfeed_proto.v1 import actfeed_pb2 as pb
-from actfeed_proto.wire import SPARE_SLOTS
 from actfeed_storage.base.dtypes import Array, Bytes, Ids
 from actfeed_storage.format.arrays import ROW_ID
-from actfeed_storage.order.rows import WHOLE, Position, Share
+from actfeed_storage.order.rows import WHOLE, Position
 
-
-@dataclass(frozen=True)
-class StreamOptions:
-    share: Share
-    prefetch: int
-    transport: str
-    name: str
-    pinner: Pinner | None = None
+logger = logging.getLogger("actfeed")
 
 
 @dataclass(eq=False)
@@ -108,7 +98,6 @@ class Receiver:
         self._demand = Demand(options.prefetch, min(slices, parcel_batches))
         self._received = self._taken = 0
         self._credits: Credits | None = None
-        self._remote: set[str] = set()  # Addresses with which memory cannot be shared.
         self._queue: queue.SimpleQueue[list[Batch] | str | Failure] = queue.SimpleQueue()
         self._unpacked: deque[Batch] = deque()
         self._stop = Stop()
@@ -173,67 +162,60 @@ class Receiver:
             self._queue.put(Failure(error, time.monotonic()))
 
     def _attempt(self, link: Link) -> None:
-        options = self._options
+        """A transport is given up once two streams in a row have failed to reach it.
+
+        A daemon that has just died or paused looks like one behind a firewall, but only a live
+        one answers the second stream.
+        """
+        wanted, second_try = self._options.transport, False
+        out_of_reach = self._feed.replicas.out_of_reach.setdefault(link.address, set())
         while True:
-            shared = options.transport == "shm" or (
-                options.transport == "auto" and local.SUPPORTED and link.address not in self._remote
+            kind = TRANSPORTS.get(wanted) or next(
+                kind
+                for name, kind in TRANSPORTS.items()
+                if name not in out_of_reach and kind.may_suit(link)
             )
-            start = pb.Start(
-                feed=self._feed.spec,
-                epoch=self._next.epoch,
-                batch=self._next.batch,
-                share=pb.Share(**options.share._asdict()),
-                parcel_batches=self._parcel_batches,
-                ring_slots=options.prefetch + SPARE_SLOTS if shared else 0,
-                run=options.name,
-            )
-            self._retire_ring()
-            credits = self._credits = Credits(start, self._demand, self._received)
-            replies = link.replies("Stream", credits.requests())
-            pins = Pins(options.pinner) if options.pinner else None
             try:
-                self._receive(link, replies, credits, pins)
-            finally:
-                replies.close()
-                credits.end()
-                if pins:
-                    pins.close()  # Before the ring is retired.
+                self._stream(link, kind(link, self._options, second_try=second_try))
+            except OutOfReachError as error:
+                if second_try and wanted in TRANSPORTS:
+                    raise InvalidArgumentError(str(error)) from None
+                if second_try:
+                    logger.info("trying a slower transport: %s", error)
+                    out_of_reach.add(kind.name)
+                second_try = not second_try
 
-    def _receive(self, link: Link, replies: Replies, credits: Credits, pins: Pins | None) -> None:
-        """Returns only if the stream must start again without a ring."""
-        buffers = Buffers(self._options.prefetch + SPARE_SLOTS, pins)
+    def _stream(self, link: Link, transport: InMessages) -> NoReturn:
+        start = pb.Start(
+            feed=self._feed.spec,
+            epoch=self._next.epoch,
+            batch=self._next.batch,
+            share=pb.Share(**self._options.share._asdict()),
+            parcel_batches=self._parcel_batches,
+            run=self._options.name,
+        )
+        transport.ask(start)
+        self._retire_ring()
+        credits = self._credits = Credits(start, self._demand, self._received)
+        replies = link.replies("Stream", credits.requests())
         idle_since = time.perf_counter()
-        for reply, first in replies:
-            if reply.HasField("parcel"):
-                data = _parcel_data(reply.parcel, first, replies, credits.ring, buffers)
-                self._tally.transport = "shm" if credits.ring else "grpc"
-                self._deliver(reply.parcel, data, max(idle_since, credits.asked_at()))
-                del data
-                idle_since = time.perf_counter()
-            elif reply.warning:
-                self._queue.put(reply.warning)
-            elif reply.HasField("ring"):
-                try:
-                    credits.ring = Ring(reply.ring, credits.wake, pins)
-                except OSError as error:
-                    return self._without_ring(link, error)
-                credits.wake(reply)
-        raise UnavailableError("the daemon ended the stream")
-
-    def _without_ring(self, link: Link, error: OSError) -> None:
-        if isinstance(error, UnavailableError):
-            raise error
-        # A daemon that has just died or hung looks like one on another host, so ask it again.
-        request = pb.DescribeStoreRequest(store=self._feed.spec.store, commit_at=0)
-        link.reply("DescribeStore", request)
-        if isinstance(error, TimeoutError):
-            raise UnavailableError("timed out while handing over shared memory")
-        if self._options.transport == "shm":
-            raise InvalidArgumentError(
-                f"cannot share memory with the daemon at {link.address} ({error}); that needs "
-                'Linux, and one host and user for both. Use transport="auto"'
-            )
-        self._remote.add(link.address)
+        try:
+            for reply, first in replies:
+                if reply.HasField("parcel"):
+                    data = transport.data(reply.parcel, first, replies)
+                    self._tally.transport = transport.name
+                    self._deliver(reply.parcel, data, max(idle_since, credits.asked_at()))
+                    del data
+                    idle_since = time.perf_counter()
+                elif reply.warning:
+                    self._queue.put(reply.warning)
+                elif reply.HasField("ring") or reply.HasField("bulk"):
+                    transport.accept(reply, credits)
+            raise UnavailableError("the daemon ended the stream")
+        finally:
+            replies.close()
+            credits.end()
+            transport.close()
 
     def _deliver(self, parcel: pb.Parcel, data: Bytes, began: float) -> None:
         if (parcel.epoch, parcel.batch) != self._next:
@@ -290,13 +272,3 @@ def item_lengths_at(feed: RemoteFeed, position: Position) -> Ids:
     with contextlib.closing(receiver):
         lengths: Ids = receiver.get().value
     return lengths
-
-
-def _parcel_data(
-    parcel: pb.Parcel, first: memoryview, rest: Replies, ring: Ring | None, buffers: Buffers
-) -> Bytes:
-    if ring and parcel.in_ring:
-        return ring.take(parcel.slot, parcel.size)
-    if ring:
-        ring.give_back(parcel.slot)
-    return receive_data(parcel.size, first, rest, buffers)

@@ -5,7 +5,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from actfeed._remote.credentials import Credentials
@@ -68,6 +68,8 @@ class Replicas:
     credentials: Credentials
     timeout: float | None
     """With None, a daemon that never answered is given up on at once, and others get a default."""
+    out_of_reach: dict[str, set[str]] = field(default_factory=dict, compare=False)
+    """For each address, the transports that did not work with the daemon there."""
 
     def run(
         self,
@@ -117,6 +119,8 @@ class Replicas:
                     outage.note()
                 except Error as error:
                     failures[address] = error
+                    if not stop.event.is_set():  # It may have been dying when they were tried.
+                        self.out_of_reach.pop(address, None)
                 finally:
                     link.close()
                 if stop.event.is_set():

@@ -48,7 +48,7 @@ class Feed(Dataset[StoreSource]):
         dtype: The type to cast activations to.
         normalize: "unit_mean_squared_norm", "mean_norm_sqrt_d", "standardize", or another
             feed's `factors`.
-        transport: "shm" for shared memory, "grpc" for messages, or "auto".
+        transport: "shm" for shared memory, "tcp" for plain TCP, "grpc" for messages, or "auto".
         timeout: Seconds without progress, retries included, before an error. By default a daemon
             that is not there is an error at once, and one that goes away gets two minutes.
         unit: "items" shuffles whole sequences or voxel grids, and counts them in `batch_size`.
@@ -79,7 +79,7 @@ class Feed(Dataset[StoreSource]):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | str | None = None,
         normalize: str | Mapping[str, Factors] | None = None,
-        transport: Literal["auto", "shm", "grpc"] = "auto",
+        transport: Literal["auto", "shm", "tcp", "grpc"] = "auto",
         timeout: float | None = None,
         unit: Literal["rows", "items"] = "rows",
         neighbor_maps: Sequence[Mapping[str, Any]] = (),

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Reply(_message.Message):
-    __slots__ = ("data", "parcel", "heartbeat", "warning", "ring", "store", "feed", "moments")
+    __slots__ = ("data", "parcel", "heartbeat", "warning", "ring", "store", "feed", "moments", "bulk")
     DATA_FIELD_NUMBER: _ClassVar[int]
     PARCEL_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,7 @@ class Reply(_message.Message):
     STORE_FIELD_NUMBER: _ClassVar[int]
     FEED_FIELD_NUMBER: _ClassVar[int]
     MOMENTS_FIELD_NUMBER: _ClassVar[int]
+    BULK_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     parcel: Parcel
     heartbeat: Heartbeat
@@ -24,7 +25,8 @@ class Reply(_message.Message):
     store: StoreInfo
     feed: FeedInfo
     moments: Moments
-    def __init__(self, data: _Optional[bytes] = ..., parcel: _Optional[_Union[Parcel, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., warning: _Optional[str] = ..., ring: _Optional[_Union[Ring, _Mapping]] = ..., store: _Optional[_Union[StoreInfo, _Mapping]] = ..., feed: _Optional[_Union[FeedInfo, _Mapping]] = ..., moments: _Optional[_Union[Moments, _Mapping]] = ...) -> None: ...
+    bulk: Bulk
+    def __init__(self, data: _Optional[bytes] = ..., parcel: _Optional[_Union[Parcel, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., warning: _Optional[str] = ..., ring: _Optional[_Union[Ring, _Mapping]] = ..., store: _Optional[_Union[StoreInfo, _Mapping]] = ..., feed: _Optional[_Union[FeedInfo, _Mapping]] = ..., moments: _Optional[_Union[Moments, _Mapping]] = ..., bulk: _Optional[_Union[Bulk, _Mapping]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("stalled",)
@@ -185,7 +187,7 @@ class StreamRequest(_message.Message):
     def __init__(self, start: _Optional[_Union[Start, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("feed", "epoch", "batch", "share", "parcel_batches", "ring_slots", "run")
+    __slots__ = ("feed", "epoch", "batch", "share", "parcel_batches", "ring_slots", "run", "bulk_connections")
     FEED_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -193,6 +195,7 @@ class Start(_message.Message):
     PARCEL_BATCHES_FIELD_NUMBER: _ClassVar[int]
     RING_SLOTS_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
+    BULK_CONNECTIONS_FIELD_NUMBER: _ClassVar[int]
     feed: FeedSpec
     epoch: int
     batch: int
@@ -200,7 +203,8 @@ class Start(_message.Message):
     parcel_batches: int
     ring_slots: int
     run: str
-    def __init__(self, feed: _Optional[_Union[FeedSpec, _Mapping]] = ..., epoch: _Optional[int] = ..., batch: _Optional[int] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., parcel_batches: _Optional[int] = ..., ring_slots: _Optional[int] = ..., run: _Optional[str] = ...) -> None: ...
+    bulk_connections: int
+    def __init__(self, feed: _Optional[_Union[FeedSpec, _Mapping]] = ..., epoch: _Optional[int] = ..., batch: _Optional[int] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., parcel_batches: _Optional[int] = ..., ring_slots: _Optional[int] = ..., run: _Optional[str] = ..., bulk_connections: _Optional[int] = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("start", "stop", "parts")
@@ -240,8 +244,18 @@ class Ring(_message.Message):
     slot_bytes: int
     def __init__(self, socket: _Optional[str] = ..., ticket: _Optional[bytes] = ..., slots: _Optional[int] = ..., slot_bytes: _Optional[int] = ...) -> None: ...
 
+class Bulk(_message.Message):
+    __slots__ = ("port", "greeting", "tickets")
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    GREETING_FIELD_NUMBER: _ClassVar[int]
+    TICKETS_FIELD_NUMBER: _ClassVar[int]
+    port: int
+    greeting: bytes
+    tickets: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, port: _Optional[int] = ..., greeting: _Optional[bytes] = ..., tickets: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
 class Parcel(_message.Message):
-    __slots__ = ("epoch", "batch", "rows", "items", "offsets", "size", "slot", "in_ring", "cache_hits", "cache_misses")
+    __slots__ = ("epoch", "batch", "rows", "items", "offsets", "size", "slot", "in_ring", "in_bulk", "cache_hits", "cache_misses")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -250,6 +264,7 @@ class Parcel(_message.Message):
     SIZE_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
     IN_RING_FIELD_NUMBER: _ClassVar[int]
+    IN_BULK_FIELD_NUMBER: _ClassVar[int]
     CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
     CACHE_MISSES_FIELD_NUMBER: _ClassVar[int]
     epoch: int
@@ -260,9 +275,10 @@ class Parcel(_message.Message):
     size: int
     slot: int
     in_ring: bool
+    in_bulk: bool
     cache_hits: int
     cache_misses: int
-    def __init__(self, epoch: _Optional[int] = ..., batch: _Optional[int] = ..., rows: _Optional[_Iterable[int]] = ..., items: _Optional[_Iterable[int]] = ..., offsets: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., slot: _Optional[int] = ..., in_ring: bool = ..., cache_hits: _Optional[int] = ..., cache_misses: _Optional[int] = ...) -> None: ...
+    def __init__(self, epoch: _Optional[int] = ..., batch: _Optional[int] = ..., rows: _Optional[_Iterable[int]] = ..., items: _Optional[_Iterable[int]] = ..., offsets: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., slot: _Optional[int] = ..., in_ring: bool = ..., in_bulk: bool = ..., cache_hits: _Optional[int] = ..., cache_misses: _Optional[int] = ...) -> None: ...
 
 class RowIdsRequest(_message.Message):
     __slots__ = ("feed", "epoch", "batch")

@@ -19,6 +19,7 @@ from actfeed_storage.read.opening import ReadOptions, is_url
 _PREFIX = "ACTFEED_"
 _DISK_CACHE_BYTES = 64 << 30
 _MAX_NUMBER = 1_000_000
+_MAX_PORT = 65535
 _WORDS = {"true": True, "yes": True, "on": True, "1": True}
 _WORDS |= {"false": False, "no": False, "off": False, "0": False}
 # A feed's token, the test suite's, and what Kubernetes sets for services named actfeed*.
@@ -46,6 +47,11 @@ class _Given(NamedTuple):
 
     def address(self) -> str | None:
         return None if self.value in ("off", False) else self.text()
+
+    def port(self) -> int | None:
+        if self.value == "off" or self.value is False:
+            return None
+        return int(self._number(int, 0, "'off', or a port", _MAX_PORT))
 
     def path(self) -> Path:
         return (self.base / os.path.expanduser(self.text())).absolute()
@@ -97,13 +103,15 @@ class _Given(NamedTuple):
     def _location(self) -> str:
         return self.text() if is_url(self.text()) else str(self.path())
 
-    def _number(self, kind: Callable[[str], float], least: int, expected: str) -> float:
+    def _number(
+        self, kind: Callable[[str], float], least: int, expected: str, most: int = _MAX_NUMBER
+    ) -> float:
         try:
             number = kind(str(self.value))
         except ValueError:
             number = -1
-        if not least <= number <= _MAX_NUMBER:
-            self.refuse(f"{expected} from {least} to {_MAX_NUMBER:,}")
+        if not least <= number <= most:
+            self.refuse(f"{expected} from {least} to {most:,}")
         return number
 
 
@@ -120,6 +128,7 @@ _KEYS: _Parsers = {
     "listen": _Given.text,
     "metrics": _Given.address,
     "health": _Given.address,
+    "bulk_port": _Given.port,
     "memory": _Given.size,
     "threads": _Given.whole,
     "insecure": _Given.switch,

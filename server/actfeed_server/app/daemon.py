@@ -10,7 +10,7 @@ from typing import Any, Self
 import grpc
 
 from actfeed_proto import local
-from actfeed_server.app.listening import bind_grpc, bind_metrics
+from actfeed_server.app.listening import bind_bulk, bind_grpc, bind_metrics
 from actfeed_server.app.process import release_memory
 from actfeed_server.app.security import Certificates, check_exposure
 from actfeed_server.app.settings import Settings
@@ -21,8 +21,10 @@ from actfeed_server.memory.budget import Budget
 from actfeed_server.metrics import Metrics
 from actfeed_server.rpc import standard
 from actfeed_server.rpc.access import Tokens
+from actfeed_server.rpc.bulk import BulkServer
 from actfeed_server.rpc.rings import RingServer
 from actfeed_server.rpc.service import Service
+from actfeed_server.rpc.stream import Offers
 from actfeed_storage.io.files import close_idle_files
 
 logger = logging.getLogger(__name__)
@@ -55,7 +57,11 @@ class Daemon:
             self.metrics = Metrics(budget, catalog.names)
             self.engine = Engine(catalog, budget, self.metrics, settings.limits, settings.threads)
             self.rings = stack.enter_context(closing(RingServer())) if local.SUPPORTED else None
-            self.service = Service(self.engine, self.metrics, self.rings, self.tokens)
+            self.bulk = None
+            if settings.has_bulk_port:
+                self.bulk = BulkServer(settings.limits, lambda: self.metrics.refused("ticket"))
+            offers = Offers(self.rings, self.bulk)
+            self.service = Service(self.engine, self.metrics, offers, self.tokens)
             health = self._standard.health_handler()
             handlers = [self.service.handler(), health, self._standard.reflection_handler()]
             self._servers = [_server(handlers, self.service.threads)]
@@ -69,6 +75,9 @@ class Daemon:
             self.metrics_address = settings.metrics and bind_metrics(
                 self.metrics.registry, settings.metrics, stack
             )
+            if self.bulk:  # Last, so that a free port is none of those that were asked for.
+                listeners = bind_bulk(settings.listen, settings.bulk_port or 0, stack)
+                stack.enter_context(self.bulk.serving(listeners))
             for server in self._servers:
                 server.start()
             stack.callback(self._stop_servers, None)

@@ -92,12 +92,15 @@ def _announce(daemon: Daemon, settings: Settings) -> None:
         "address": daemon.address,
         "metrics": daemon.metrics_address,
         "health": daemon.health_address,
+        "bulk_port": daemon.bulk and daemon.bulk.port,
         "memory": settings.memory,
         "threads": settings.threads,
         "tls": bool(settings.tls_cert),
         "authenticated": bool(settings.tokens or settings.tls_client_ca),
     }
     logger.info("serving", extra=facts)
+    if settings.bulk_port and not daemon.bulk:
+        logger.warning("--bulk-port has no effect with TLS or a Unix socket")
     metrics = daemon.metrics_address or "off"
     print(f"listening on {daemon.address}, metrics on {metrics}", flush=True)
 

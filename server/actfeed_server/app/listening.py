@@ -68,6 +68,29 @@ def bind_grpc(
         raise _cannot_listen(address, flag, error) from error
 
 
+def bind_bulk(listen: str, port: int, stack: ExitStack) -> list[socket.socket]:
+    """A listener at each address of the host in `listen`, all on one port."""
+    host, listeners = split_address(listen, "--listen")[0], list[socket.socket]()
+    try:
+        for family, target in sorted(set(_resolved(host, 0))):
+            try:
+                listener = socket.create_server(
+                    (target[0], port, *target[2:]),
+                    family=family,
+                    backlog=socket.SOMAXCONN,
+                    dualstack_ipv6=target[0] == "::" and socket.has_dualstack_ipv6(),
+                )
+            except OSError:
+                if listeners and family != socket.AF_INET:  # Such as localhost, with IPv6 off.
+                    continue
+                raise
+            listeners.append(stack.enter_context(listener))
+            port = listener.getsockname()[1]
+    except OSError as error:
+        raise _cannot_listen(f"{host}:{port}", "--bulk-port", error, "port") from error
+    return listeners
+
+
 def bind_metrics(registry: CollectorRegistry, address: str, stack: ExitStack) -> str:
     host, port = split_address(address, "--metrics")
     try:
@@ -100,9 +123,11 @@ def _lock_socket_path(path: Path, stack: ExitStack) -> None:
         raise OSError(0, "Address already in use") from None
 
 
-def _cannot_listen(address: str, flag: str, error: Exception) -> InvalidArgumentError:
+def _cannot_listen(
+    address: str, flag: str, error: Exception, what: str = "address"
+) -> InvalidArgumentError:
     reason = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
     return InvalidArgumentError(
         f"cannot listen on {address}: {reason}; stop what uses it, or give {flag} another "
-        "address (port 0 picks a free one)"
+        f"{what} (port 0 picks a free one)"
     )

@@ -29,6 +29,8 @@ class Settings:
     folders: tuple[tuple[str, Path], ...] = ()
     health: str | None = None
     """A second address, in plain text, that serves only health checks."""
+    bulk_port: int | None = 0
+    """For rows over plain TCP, at the host of `listen`. 0 takes a free port; None has none."""
     tls_cert: Path | None = None
     tls_key: Path | None = None
     tls_client_ca: Path | None = None
@@ -38,6 +40,11 @@ class Settings:
     drain_seconds: float = 20
     log_format: str = "json"
     address_file: Path | None = None
+
+    @property
+    def has_bulk_port(self) -> bool:
+        """Never with TLS, whose rows must not travel in clear, nor for a Unix socket."""
+        return not (self.bulk_port is None or self.tls_cert or self.listen.startswith("unix:"))
 
     @property
     def served(self) -> Served:

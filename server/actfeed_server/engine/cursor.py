@@ -11,7 +11,7 @@ from actfeed_server.engine.sizing import StreamBuffers
 from actfeed_server.engine.spec import StreamCaller
 from actfeed_server.memory.budget import IDLE_SECONDS, Budget
 from actfeed_storage.base.dtypes import Bytes
-from actfeed_storage.kernels.loops import gather
+from actfeed_storage.kernels.loops import Rows, gather, send
 from actfeed_storage.order.rows import Batches, Position
 
 _LEAST_PATIENCE_SECONDS = 1.0
@@ -142,6 +142,31 @@ class StreamParcel(Parcel):
         except IndexError:
             return
         (budget.exit if self._inside else budget.let_go)(lease)
+
+    def send(
+        self, descriptor: int, start: int, stop: int, scratch: Bytes, seconds: float
+    ) -> int | None:
+        """From outside the lease, write the bytes from `start` towards `stop` for up to `seconds`.
+
+        Returns how many the socket took, or None if the rows are not in memory, or no longer.
+        """
+        budget, lease = self._cursor.budget, self._lease
+        if not (lease and budget.enter(lease)):
+            return None
+
+        def locate(name: str, rows: slice) -> Rows:
+            located: Rows = lease.contents.arrays[name](self._entries[rows])
+            return located
+
+        try:
+            first = self.row_start(start)
+            sent, gathering = send(
+                descriptor, self.parts(first, stop, locate), start - first, scratch, seconds
+            )
+        finally:
+            budget.exit(lease)
+        self.gather_seconds += gathering
+        return sent
 
     def take(self, name: str, rows: slice, out: Bytes) -> None:
         cursor, lease = self._cursor, self._lease

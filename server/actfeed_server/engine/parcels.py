@@ -2,13 +2,14 @@
 
 import bisect
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from actfeed_server.engine.pinned import Output
 from actfeed_storage.base.dtypes import Bytes, Ids, as_bytes
 from actfeed_storage.format.arrays import ROW_ID
+from actfeed_storage.kernels.loops import Rows
 
 ALIGNMENT = 64
 
@@ -36,35 +37,83 @@ class Parcel(ABC):
 
     def fill(self, buffer: Bytes, start: int = 0) -> None:
         """Write the parcel's bytes from `start` on, as far as `buffer` goes. It cuts no row."""
-
-        def rows_within(offset: int, row_bytes: int, rows: int) -> tuple[slice, Bytes]:
-            first = min(rows, max(0, (start - offset) // row_bytes))
-            count = max(0, min(rows, (start + len(buffer) - offset) // row_bytes) - first)
-            at = offset + first * row_bytes - start
-            return slice(first, first + count), buffer[at:][: count * row_bytes]
-
-        for output, offset in zip(self._outputs, self.offsets, strict=False):
-            part, out = rows_within(offset, output.row_bytes, len(self.ids))
-            layers = out.reshape(-1, len(output.arrays), output.arrays[0].row_bytes)
-            for layer, info in enumerate(output.arrays if len(layers) else ()):
+        for output, rows, at, stop in self._stretches(start, start + len(buffer)):
+            out = buffer[at - start : stop - start].reshape(rows.stop - rows.start, -1)
+            if output is None:
+                out[:] = self._lengths(rows)
+                continue
+            layers = out.reshape(len(out), len(output.arrays), -1)
+            for layer, info in enumerate(output.arrays):
                 if info.name == ROW_ID:
-                    layers[:, layer] = as_bytes(self.ids[part])
+                    layers[:, layer] = as_bytes(self.ids[rows])
                 else:
-                    self.take(info.name, part, layers[:, layer])
-        if self._item_rows is not None:
-            part, out = rows_within(self.offsets[-1], 8, len(self._item_rows))
-            out[:] = self._item_rows[part].view(np.uint8)
+                    self.take(info.name, rows, layers[:, layer])
+
+    def parts(
+        self, start: int, stop: int, locate: Callable[[str, slice], Rows]
+    ) -> list[list[Rows]]:
+        """The same bytes, not yet copied: stacks of layers. Neither end may cut a row."""
+        parts: list[list[Rows]] = []
+        for output, rows, at, end in self._stretches(start, stop):
+            parts += _padding(at - start)
+            start = end
+            if output is None:
+                parts.append([_whole(self._lengths(rows))])
+                continue
+            parts.append(
+                [
+                    _whole(as_bytes(self.ids[rows])) if a.name == ROW_ID else locate(a.name, rows)
+                    for a in output.arrays
+                ]
+            )
+        return parts + _padding(stop - start)
+
+    def row_start(self, position: int) -> int:
+        """The last place, up to `position`, at which the parcel can be cut."""
+        if position >= self.size:
+            return self.size
+        index = bisect.bisect_right(self.offsets, position) - 1
+        row_bytes = self._outputs[index].row_bytes if index < len(self._outputs) else 8
+        return position - (position - self.offsets[index]) % row_bytes
+
+    def piece(self, scratch: Bytes, start: int, stop: int) -> Bytes:
+        """The bytes from `start` towards `stop` that fit in `scratch`, which must hold any row."""
+        first = self.row_start(start)
+        filled = scratch[: self.row_start(min(stop, first + len(scratch))) - first]
+        self.fill(filled, first)
+        return filled[start - first :]
 
     def pieces(self, scratch: Bytes) -> Iterator[Bytes]:
-        """The parcel's bytes, gathered into `scratch` a piece at a time. It must hold any row."""
-        row_bytes = [*(output.row_bytes for output in self._outputs), 8]
+        """All of the parcel's bytes, a piece at a time. There is always one."""
         start = 0
         while True:
-            stop = min(self.size, start + len(scratch))
-            if stop < self.size:
-                index = bisect.bisect_right(self.offsets, stop) - 1
-                stop -= (stop - self.offsets[index]) % row_bytes[index]
-            self.fill(scratch[: stop - start], start)
-            yield scratch[: stop - start]
-            if (start := stop) == self.size:
+            yield (piece := self.piece(scratch, start, self.size))
+            if (start := start + len(piece)) == self.size:
                 return
+
+    def _stretches(self, start: int, stop: int) -> Iterator[tuple[Output | None, slice, int, int]]:
+        """Each output's whole rows between two places, and where they start and stop.
+
+        The item lengths are the output None.
+        """
+        for output, offset in zip([*self._outputs, None], self.offsets, strict=False):
+            counted = self.ids if output else self._item_rows
+            assert counted is not None
+            row_bytes = output.row_bytes if output else 8
+            first = max(0, (start - offset) // row_bytes)
+            last = min(len(counted), (stop - offset) // row_bytes)
+            if first < last:
+                at = offset + first * row_bytes
+                yield output, slice(first, last), at, offset + last * row_bytes
+
+    def _lengths(self, items: slice) -> Bytes:
+        assert self._item_rows is not None
+        return as_bytes(self._item_rows[items])
+
+
+def _whole(table: Bytes) -> Rows:
+    return Rows(table, np.arange(len(table)))
+
+
+def _padding(size: int) -> list[list[Rows]]:
+    return [[_whole(np.zeros((1, size), np.uint8))]] if size else []

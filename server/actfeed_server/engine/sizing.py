@@ -22,7 +22,12 @@ _MAX_FRAMED_BYTES = 24 << 20
 # Under this size those messages cost more than the gather, so a ring gives up slots to reach it.
 _GOOD_SLOT_BYTES = 4 << 20
 _MAX_PIECE_BYTES = 2 << 20  # One reply's worth.
-_PIECE_COPIES = 3  # As gathered, as a reply, and inside gRPC.
+_MAX_BULK_PIECE_BYTES = 256 << 10  # It stays in the processor's cache until it is sent.
+# As gathered, and twice more: as a reply and inside gRPC, or waiting in a bulk connection's socket.
+_PIECE_COPIES = 3
+_MANY_RANKS = 8
+LEAST_STRIPE_BYTES = 1 << 20
+"""A smaller part of a parcel is not worth a connection of its own."""
 _WINDOW_MARGIN = 1.05  # A window's chunks and row ids, against its rows.
 
 
@@ -54,13 +59,17 @@ class JobBuffers:
 
 @dataclass(frozen=True)
 class StreamBuffers:
-    """`slots` is 0 without a ring. `piece_bytes` is 0 when every parcel fits a slot."""
+    """`slots` is 0 without a ring. `piece_bytes` is 0 when every parcel fits a slot.
+
+    Each bulk connection has a piece of its own.
+    """
 
     parcel_batches: int
     slot_rows: int
     slot_bytes: int
     slots: int
     piece_bytes: int
+    connections: int
     nbytes: int
 
     @classmethod
@@ -78,8 +87,7 @@ class StreamBuffers:
         room = int(part * _allowance(fair, limit, window, has_ranks=fraction(share) < 1))
         rows = max(1, order.batch_rows(share))
         batch_bytes = rows * feed.pinned.served_bytes
-        most = _MAX_SLOT_BYTES if stream.ring_slots else _MAX_FRAMED_BYTES
-        fitting = min(most, max(room // 8, min(room // 4, _GOOD_SLOT_BYTES))) // batch_bytes
+        fitting = _parcel_bytes(stream, room, by_item=feed.spec.by_item) // batch_bytes
         batches = max(1, min(stream.parcel_batches, _MAX_PARCEL_BATCHES, fitting))
         rows *= batches
         items = None
@@ -90,13 +98,19 @@ class StreamBuffers:
         slot_bytes += -slot_bytes % mmap.PAGESIZE
         # Three slots keep large batches flowing, unless every byte is needed to save on reads.
         least = min(3, int(part * fair) // 3 // slot_bytes) if window < limit else 1
+        least = least if batches == 1 else 2
         slots = min(max(room // slot_bytes, least, 1), stream.ring_slots)
         piece_bytes = 0
         if feed.spec.by_item or not slots:
             widest = max(output.row_bytes for output in outputs) + ALIGNMENT
-            piece_bytes = max(widest, min(_MAX_PIECE_BYTES, max(slot_bytes, room) // _PIECE_COPIES))
-        nbytes = slots * slot_bytes + _PIECE_COPIES * piece_bytes + rows * ROW_PLAN_BYTES
-        return cls(batches, rows, slot_bytes, slots, piece_bytes, nbytes)
+            most = _MAX_BULK_PIECE_BYTES if stream.connections else _MAX_PIECE_BYTES
+            piece_bytes = max(widest, min(most, max(slot_bytes, room) // _PIECE_COPIES))
+        in_pieces, connections = _PIECE_COPIES * piece_bytes, 0
+        if stream.connections:
+            useful = min(slot_bytes // LEAST_STRIPE_BYTES, room // in_pieces)
+            connections = max(1, min(stream.connections, useful))
+        nbytes = slots * slot_bytes + max(1, connections) * in_pieces + rows * ROW_PLAN_BYTES
+        return cls(batches, rows, slot_bytes, slots, piece_bytes, connections, nbytes)
 
 
 def window_rows(feed: ResolvedFeed) -> int:
@@ -120,6 +134,19 @@ def whole_lanes(first: Share, last: Share, feed: ResolvedFeed) -> Share:
     shuffle = feed.spec.shuffle
     lanes = resolved_fields(shuffle)[2] if isinstance(shuffle, Window) else DEFAULT_LANES
     return Share(first.start * lanes // first.parts, -(-last.stop * lanes // last.parts), lanes)
+
+
+def _parcel_bytes(stream: StreamSpec, room: int, *, by_item: bool) -> int:
+    """The most that several batches may take in one parcel, for a stream that has `room`."""
+    if stream.connections:  # The rows take no room on their way, but their ids do.
+        return min(_MAX_SLOT_BYTES, room)
+    tight = room // 4
+    if stream.ring_slots and fraction(stream.share) <= 1 / _MANY_RANKS:
+        # Among many ranks the daemon always has another's slot to fill, so two each are enough.
+        # A slot of items is half as large again as its batches, and any slot is whole pages.
+        tight = max(tight, room // (3 if by_item else 2) - 2 * mmap.PAGESIZE)
+    most = _MAX_SLOT_BYTES if stream.ring_slots else _MAX_FRAMED_BYTES
+    return min(most, max(room // 8, min(tight, _GOOD_SLOT_BYTES)))
 
 
 def _allowance(fair: int, limit: int, window: int, *, has_ranks: bool) -> int:

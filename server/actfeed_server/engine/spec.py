@@ -43,6 +43,8 @@ class StreamSpec:
     """The most batches that will be asked for in one parcel."""
     ring_slots: int = 0
     """The most slots that the caller can use. With 0, parcels are sent in pieces."""
+    connections: int = 0
+    """The most bulk connections that the caller can use."""
 
 
 class Caller(Protocol):

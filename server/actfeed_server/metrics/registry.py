@@ -59,9 +59,10 @@ class Metrics(Collector):
         self._stores[store].cache_hits.inc(chunks)
 
     @contextlib.contextmanager
-    def stream(self, start: pb.Start, *, shared: bool) -> Iterator[StreamMeter]:
+    def stream(self, start: pb.Start) -> Iterator[StreamMeter]:
         store = start.feed.store
-        meter = StreamMeter(self._stores[store], "shm" if shared else "grpc")
+        transport = "shm" if start.ring_slots else "tcp" if start.bulk_connections else "grpc"
+        meter = StreamMeter(self._stores[store], transport)
         with self._runs.track(store, start.run, meter):
             yield meter
 

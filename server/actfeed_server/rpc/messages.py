@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 
+from actfeed_proto.bulk import MOST_CONNECTIONS
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_proto.wire import FRAME_BYTES, encode_reply, shuffle_fields, shuffle_message
@@ -46,7 +47,8 @@ def stream_spec(start: pb.Start, feed: ResolvedFeed) -> StreamSpec:
             "rank r of W is (r, r + 1, W)"
         )
     position = feed.position(start.epoch, start.batch)
-    return StreamSpec(position, share, start.parcel_batches, start.ring_slots)
+    connections = min(start.bulk_connections, MOST_CONNECTIONS)
+    return StreamSpec(position, share, start.parcel_batches, start.ring_slots, connections)
 
 
 def store_info(store: Store, commit_at: int | None) -> pb.StoreInfo:

@@ -27,8 +27,7 @@ from actfeed_server.rpc.access import Grant, Tokens
 from actfeed_server.rpc.admission import OpenCall, OpenCalls
 from actfeed_server.rpc.call import Call
 from actfeed_server.rpc.requests import Requests
-from actfeed_server.rpc.rings import RingServer
-from actfeed_server.rpc.stream import serve_stream
+from actfeed_server.rpc.stream import Offers, serve_stream
 from actfeed_storage.base.arguments import listing
 
 logger = logging.getLogger(__name__)
@@ -72,12 +71,10 @@ _ONE_REPLY = ("ListStores", "PutSubset")
 
 
 class Service:
-    def __init__(
-        self, engine: Engine, metrics: Metrics, rings: RingServer | None, tokens: Tokens
-    ) -> None:
+    def __init__(self, engine: Engine, metrics: Metrics, offers: Offers, tokens: Tokens) -> None:
         self._engine = engine
         self._metrics = metrics
-        stream = functools.partial(serve_stream, metrics, rings)
+        stream = functools.partial(serve_stream, metrics, offers)
         self._methods = {
             **_LOOKUPS,
             "Stream": _Method(pb.StreamRequest, _streams_store, stream, Requests.credits),

@@ -25,6 +25,7 @@ if COMPILED:
         rank_bits,
         read_chunks,
         select_bits,
+        send,
     )
 else:
     from actfeed_storage.kernels.reference.bits import rank_bits, select_bits
@@ -33,6 +34,7 @@ else:
     from actfeed_storage.kernels.reference.permutations import permute_all, permute_some
     from actfeed_storage.kernels.reference.read import new_queue, read_chunks
     from actfeed_storage.kernels.reference.runs import deal_runs, list_runs
+    from actfeed_storage.kernels.reference.send import send
 
 __all__ = [
     "COMPILED",
@@ -50,4 +52,5 @@ __all__ = [
     "rank_bits",
     "read_chunks",
     "select_bits",
+    "send",
 ]

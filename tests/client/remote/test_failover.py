@@ -139,12 +139,12 @@ def test_neighbouring_ranks_share_a_replica(store, open_feed):
             assert counts == [on_first, rank + 1 - on_first]
 
 
-def test_a_daemon_that_cannot_share_memory_sends_messages(store, open_feed):
+def test_a_daemon_that_cannot_share_memory_uses_its_bulk_port(store, open_feed):
     with serve({"acts": store}) as daemon:
         daemon.rings._listener.shutdown(socket.SHUT_RDWR)  # As if on another host.
         feed = open_feed(server=daemon.address)
         assert ids_of(feed) == ids_of(open_feed())
-        assert feed.stats()["transport"] == "grpc"
+        assert feed.stats()["transport"] == "tcp"
         with pytest.raises(ValueError, match="cannot share memory"):
             next(iter(open_feed(server=daemon.address, transport="shm")))
 

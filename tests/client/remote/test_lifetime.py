@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import actfeed
-from actfeed._remote import private, receiver
+from actfeed._remote import private, transports
 from actfeed._remote.ring import Ring
 from tests.daemons import eventually, metric, serve
 from tests.support import ids_of
@@ -234,7 +234,7 @@ def test_a_ring_that_is_gone_before_it_is_collected_is_asked_for_again(
         offers.append(offer)
         return Ring(offer, *rest)
 
-    monkeypatch.setattr(receiver, "Ring", late)
+    monkeypatch.setattr(transports, "Ring", late)
     feed = open_feed(transport=transport)
     assert len(ids_of(feed)) == 11
     assert (len(offers), feed.stats()["transport"]) == (2, "shm")

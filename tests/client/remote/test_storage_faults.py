@@ -164,7 +164,7 @@ def test_every_call_outlasts_a_fault(tmp_path, fail, open_feed, call):
     assert (len(opening), len(reading)) == (3, 5)
 
 
-@pytest.mark.parametrize("transport", ["shm", "grpc"])
+@pytest.mark.parametrize("transport", ["shm", "tcp", "grpc"])
 def test_a_lasting_fault_is_named_and_loses_nothing(
     tmp_path, fail, open_feed, monkeypatch, transport
 ):

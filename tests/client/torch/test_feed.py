@@ -17,7 +17,7 @@ def flat(batches):
     return list(itertools.chain.from_iterable(ids_of(batches)))
 
 
-@pytest.mark.parametrize("transport", ["shm", "grpc"])
+@pytest.mark.parametrize("transport", ["shm", "tcp", "grpc"])
 @pytest.mark.parametrize("shuffle", [True, False, "global", WINDOW])
 def test_each_epoch_holds_every_row_once(open_feed, shuffle, transport):
     feed = open_feed(shuffle=shuffle, transport=transport)
@@ -141,14 +141,14 @@ def test_every_type_arrives_bit_for_bit(tmp_path, transport):
         np.testing.assert_array_equal(batch[name].view(torch.uint8), bits[batch["row_id"]])
 
 
-@pytest.mark.parametrize("transport", ["shm", "grpc"])
+@pytest.mark.parametrize("transport", ["shm", "tcp", "grpc"])
 def test_a_batch_larger_than_a_message_arrives_whole(tmp_path, open_feed, transport):
     with serve({"wide": write_store(tmp_path / "s", 3000, 1024)}) as daemon:
         feed = open_feed("wide", server=daemon.address, batch_size=1400, transport=transport)
         assert sorted(flat(feed)) == list(range(3000))
 
 
-@pytest.mark.parametrize("transport", ["shm", "grpc"])
+@pytest.mark.parametrize("transport", ["shm", "tcp", "grpc"])
 def test_a_thousand_kept_batches_stay_intact_and_belong_to_the_caller(open_feed, transport):
     feed = open_feed(transport=transport)
     kept = []
@@ -214,7 +214,7 @@ def test_stats_count_what_the_caller_received(open_feed, caplog):
         ({"store_rows": 1001}, "more than the 1,000 rows"),
         ({"shuffle": "yes"}, "must be True, False"),
         ({"prefetch": -1}, "prefetch"),
-        ({"transport": "tcp"}, "transport"),
+        ({"transport": "udp"}, "transport"),
         ({"dtype": torch.int32}, "not a floating-point type"),
         ({"device": "abacus"}, "cannot be used"),
         ({"memory": "1GiB"}, "private daemon's budget"),

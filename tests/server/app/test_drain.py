@@ -13,7 +13,7 @@ from tests.support import ids_of
 UPLOAD = pb.SubsetPiece(store="acts", form="bits", size=1)
 
 
-@pytest.mark.parametrize("transport", ["auto", "grpc"])
+@pytest.mark.parametrize("transport", ["auto", "tcp", "grpc"])
 def test_a_feed_moves_to_a_replica_with_nothing_lost(store, daemon, open_feed, transport):
     subset = list(range(0, 1000, 3))
     with serve({"acts": store}) as leaving, ThreadPoolExecutor() as pool:

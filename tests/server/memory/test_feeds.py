@@ -113,7 +113,7 @@ def test_a_sparse_subset_keeps_only_its_own_rows(served, expected):
 
 
 @pytest.mark.filterwarnings("ignore::actfeed.errors.ActfeedWarning")
-@pytest.mark.parametrize("transport", ["shm", "grpc"])
+@pytest.mark.parametrize("transport", ["shm", "tcp", "grpc"])
 def test_the_refusal_names_the_least_memory_that_works(served, expected, transport):
     daemon, feed = served(100_000)
     with pytest.raises(LimitError, match="raise --memory") as raised:
@@ -131,7 +131,7 @@ def test_feeds_that_come_and_go_share_a_small_budget(served, expected):
 
     def job(seed):
         options = {"seed": seed, "shuffle": [WINDOW, False, "global"][seed % 3]}
-        with feed(transport=["shm", "grpc"][seed % 2], **options) as own:
+        with feed(transport=["shm", "tcp", "grpc"][seed % 3], **options) as own:
             steps = ids_of(within_budget(daemon, own.iter_steps(30 + 10 * seed)))
             ids_of([own.gather(steps[0])])
         return steps == expected(**options)[: len(steps)]

@@ -51,7 +51,7 @@ def deliver(meter):
     meter.sent(pb.Parcel(rows=[10], size=100), 0, 0)
 
 
-@pytest.mark.parametrize("transport", ["shm", "grpc"])
+@pytest.mark.parametrize("transport", ["shm", "tcp", "grpc"])
 def test_a_run_is_counted_exactly_under_its_own_name(daemon, open_feed, transport):
     run = f'{transport} "a"\\ {{b}}\n\x1b[2J é'
     feed = open_feed(arrays="x", prefetch=0, transport=transport, name=run)

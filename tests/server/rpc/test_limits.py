@@ -61,7 +61,7 @@ def test_a_request_past_a_limit_is_refused_by_name(daemon, limit, method, reques
     assert metric(daemon, "actfeed_refusals_total", reason=limit.replace(" ", "_"))
 
 
-@pytest.mark.parametrize("transport", ["auto", "grpc"])
+@pytest.mark.parametrize("transport", ["auto", "tcp", "grpc"])
 def test_prefetch_may_reach_its_limit_and_no_further(store, open_feed, transport):
     with serve({"acts": store}, limits=Limits(prefetch=8)) as daemon:
         options = {"server": daemon.address, "transport": transport}
@@ -158,7 +158,7 @@ def test_an_idle_stream_gives_its_memory_back_even_if_its_client_never_reads(imp
             finish(call)
 
 
-@pytest.mark.parametrize("transport", ["auto", "grpc"])
+@pytest.mark.parametrize("transport", ["auto", "tcp", "grpc"])
 def test_a_feed_carries_on_after_its_idle_stream_was_ended(impatient, open_feed, transport):
     def idled():
         return metric(impatient, "actfeed_refusals_total", reason="idle")

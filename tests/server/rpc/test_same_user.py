@@ -77,7 +77,7 @@ def test_a_ring_goes_once_to_the_holder_of_its_ticket(daemon):
 
 
 @needs_root
-def test_another_user_gets_messages_and_never_the_ring(store, open_feed):
+def test_another_user_gets_tcp_and_never_the_ring(store, open_feed):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         copy = shutil.copytree(store, Path(folder, "acts.zarr"))
         subprocess.run(["chown", "-R", "65534", folder], check=True)
@@ -90,7 +90,7 @@ def test_another_user_gets_messages_and_never_the_ring(store, open_feed):
                 call.cancel()
             with open_feed(server=address) as feed:
                 assert ids_of(feed) == ids_of(open_feed())
-                assert "grpc" in str(feed.stats())
+                assert feed.stats()["transport"] == "tcp"
             with pytest.raises(InvalidArgumentError, match="another user"):
                 next(iter(open_feed(server=address, transport="shm")))
 

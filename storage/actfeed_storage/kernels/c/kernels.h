@@ -67,5 +67,6 @@ PyObject *kernel_list_runs(PyObject *module, PyObject *arguments);
 PyObject *kernel_gather(PyObject *module, PyObject *arguments);
 PyObject *kernel_new_queue(PyObject *module, PyObject *nothing);
 PyObject *kernel_read_chunks(PyObject *module, PyObject *arguments);
+PyObject *kernel_send(PyObject *module, PyObject *arguments);
 
 #endif

@@ -13,6 +13,7 @@ static PyMethodDef functions[] = {
     {"gather", kernel_gather, METH_VARARGS, NULL},
     {"new_queue", kernel_new_queue, METH_NOARGS, NULL},
     {"read_chunks", kernel_read_chunks, METH_VARARGS, NULL},
+    {"send", kernel_send, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
