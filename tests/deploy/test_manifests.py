@@ -58,6 +58,8 @@ def test_the_compose_file_wires_the_three_services_together(tmp_path):
     assert {p["host_ip"] for service in services.values() for p in service["ports"]} == {
         "127.0.0.1"
     }
+    published = {(int(p["published"]), p["target"]) for p in daemon["ports"]}
+    assert published == {(own, own) for own in (port(settings.listen), settings.bulk_port)}
     mounts = {
         mount["target"]: DEPLOY / mount["source"]
         for service in services.values()

@@ -27,7 +27,7 @@ def nobody():
         yield f"127.0.0.1:{held.getsockname()[1]}"
 
 
-def test_three_ranks_lose_nothing_while_two_replicas_are_killed_and_stopped(tmp_path):
+def test_four_ranks_lose_nothing_while_two_replicas_are_killed_and_stopped(tmp_path):
     outcome = chaos.run_chaos(tmp_path, faults=6, seed=0)
     assert set(outcome.faults) == set(chaos.FAULTS)
     assert outcome.recoveries > 0
@@ -139,7 +139,8 @@ def test_neighbouring_ranks_share_a_replica(store, open_feed):
             assert counts == [on_first, rank + 1 - on_first]
 
 
-def test_a_daemon_that_cannot_share_memory_uses_its_bulk_port(store, open_feed):
+def test_a_daemon_that_cannot_share_memory_uses_its_bulk_port(store, open_feed, monkeypatch):
+    monkeypatch.setattr("actfeed._remote.transports._BRIEF_DIAL_SECONDS", 60)
     with serve({"acts": store}) as daemon:
         daemon.rings._listener.shutdown(socket.SHUT_RDWR)  # As if on another host.
         feed = open_feed(server=daemon.address)

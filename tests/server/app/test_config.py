@@ -129,3 +129,14 @@ def test_both_kinds_of_daemon_read_by_the_same_variables():
     expected = ReadOptions("fill", False, Path("/scratch"), 2 << 30)
     assert settings("a.zarr", environ=environ).read == expected
     assert read_options_from({**environ, "ACTFEED_MEMORY": "not the private daemon's"}) == expected
+
+
+def test_the_bulk_port_is_a_number_or_off(tmp_path):
+    assert settings("s").bulk_port == 0
+    assert settings("s", bulk_port="7443").bulk_port == 7443
+    assert settings("s", environ={"ACTFEED_BULK_PORT": "off"}).bulk_port is None
+    for text, port in [("0", 0), ("7443", 7443), ("false", None)]:
+        assert settings("s", config=config(tmp_path, f"bulk_port = {text}")).bulk_port == port
+    for wrong in ("65536", "host:7443"):
+        with pytest.raises(InvalidArgumentError, match=r"--bulk-port .* 'off', or a port"):
+            settings("s", bulk_port=wrong)

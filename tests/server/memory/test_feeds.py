@@ -14,7 +14,7 @@ from actfeed.errors import ActfeedWarning, CorruptDataError, LimitError
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_proto.wire import SERVICE
 from tests.daemons import eventually, metric, serve
-from tests.server.calls import Caller
+from tests.server.calls import Caller, spec, wait_for
 from tests.support import ids_of, rows_for, write_store
 
 ROWS, WIDTH = 32_768, 512
@@ -277,3 +277,17 @@ def test_a_large_request_counts_against_the_budget(served):
     request = pb.GatherRequest(feed=pb.FeedSpec(store="s"), row_ids=bytes(1 << 20))
     with Caller(daemon.address) as caller, pytest.raises(LimitError, match="the request needs"):
         caller.ask("Gather", request)
+
+
+@pytest.mark.parametrize(("ranks", "slots"), [(4, 4), (16, 2), (64, 2)])
+def test_many_ranks_get_two_large_slots_within_a_quarter_of_the_budget(served, ranks, slots):
+    daemon, _ = served("64MiB")
+    shuffle = pb.Shuffle(mode="WINDOW", window_rows=WINDOW.rows, block_rows=16, lanes=8)
+    feed, share = spec("s", batch_size=64, shuffle=shuffle), pb.Share(stop=1, parts=ranks)
+    with Caller(daemon.address) as caller:
+        start = pb.Start(feed=feed, share=share, ring_slots=8, parcel_batches=64)
+        call = caller.open("Stream", pb.StreamRequest(start=start))
+        ring = wait_for(call, "ring")
+        call.cancel()
+    assert ring.slots == slots
+    assert 1 / 6 < ranks * ring.slots * ring.slot_bytes / daemon.engine.budget.limit < 1 / 4

@@ -77,7 +77,8 @@ def test_a_ring_goes_once_to_the_holder_of_its_ticket(daemon):
 
 
 @needs_root
-def test_another_user_gets_tcp_and_never_the_ring(store, open_feed):
+def test_another_user_gets_tcp_and_never_the_ring(store, open_feed, monkeypatch):
+    monkeypatch.setattr("actfeed._remote.transports._BRIEF_DIAL_SECONDS", 60)
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         copy = shutil.copytree(store, Path(folder, "acts.zarr"))
         subprocess.run(["chown", "-R", "65534", folder], check=True)
