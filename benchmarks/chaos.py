@@ -1,4 +1,4 @@
-"""Three ranks stream from two replicas, which are killed, stopped and drained at seeded times.
+"""Four ranks stream from two replicas, which are killed, stopped and drained at seeded times.
 
 Each rank's stream must equal, byte for byte, that of a run with no faults.
 """
@@ -25,7 +25,8 @@ from tests.support import write_store
 
 FAULTS = ("kill", "stop", "drain", "kill both")
 
-_RANKS = 3
+_TRANSPORTS = ("shm", "tcp", "grpc", "auto")
+_RANKS = len(_TRANSPORTS)
 _ROWS = 20_000
 _TIMEOUT = 8.0  # A replica that is silent for a quarter of this is left for the other.
 
@@ -48,7 +49,7 @@ def _feed(rank: int, servers: list[str]) -> actfeed.Feed:
         batch_size=250,
         rank=rank,
         world_size=_RANKS,
-        transport=("shm", "grpc", "auto")[rank],
+        transport=_TRANSPORTS[rank],
         timeout=_TIMEOUT,
     )
 

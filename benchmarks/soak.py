@@ -90,7 +90,7 @@ def client(index: int, address: str, board: Board) -> None:
         shuffle=_shuffle(run),
         rank=rank,
         world_size=ranks,
-        transport=("shm", "grpc")[index % 2],
+        transport=("shm", "tcp", "grpc")[index % 3],
         name=f"soak-{index - rank}",
         timeout=120,  # By default a feed soon gives up on a daemon that has never answered it.
     ) as feed:
