@@ -11,13 +11,14 @@ services:
     environment:
       ACTFEED_LISTEN: 0.0.0.0:7440
       ACTFEED_METRICS: 0.0.0.0:7441
+      ACTFEED_BULK_PORT: "7443"  # Feeds are told this number, so publish it unchanged.
       ACTFEED_MEMORY: 8GiB
       ACTFEED_LOG_FORMAT: json
       ACTFEED_DRAIN_SECONDS: "20"
-      # The port is published on the host's loopback only. Give the daemon TLS and tokens in place
-      # of this before publishing it further.
+      # The ports are published on the host's loopback only. Give the daemon TLS and tokens in place
+      # of this before publishing them further.
       ACTFEED_INSECURE: "true"
-    ports: ["127.0.0.1:7440:7440"]
+    ports: ["127.0.0.1:7440:7440", "127.0.0.1:7443:7443"]
     volumes:
       - {type: bind, source: "${STORES:?set STORES to a folder of stores}", target: /data, read_only: true}
       - cache:/var/cache/actfeed
