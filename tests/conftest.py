@@ -44,6 +44,17 @@ def _in_a_run_of_its_own(monkeypatch):
         private._process._run = None
 
 
+@pytest.fixture(autouse=True)
+def _without_waiting_for_the_disk(request, monkeypatch):
+    """Syncing shows only after a power cut, and took half the time of tests that write stores.
+
+    The tests of writing itself, and of reading past the page cache, still sync.
+    """
+    folder = request.path.parent.relative_to(Path(__file__).parent).as_posix()
+    if folder in ("cli", "client/core", "client/harvest", "client/torch", "storage/tools"):
+        monkeypatch.setattr(os, "fsync", os.fstat)
+
+
 @pytest.fixture(scope="session")
 def store(tmp_path_factory):
     """1,000 rows of `write_store`, which no test changes."""

@@ -33,6 +33,7 @@ from actfeed_cli.main import main
 from actfeed_storage.read.opening import open_store
 
 _, model, _, hook, _, path, *_, text = sys.argv[1:]
+os.fsync = os.fstat  # A kill loses nothing that is in the page cache.
 
 def die_after_a_commit(done, total):
     if done and open_store(path).rows:

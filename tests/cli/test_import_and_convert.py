@@ -26,6 +26,7 @@ def report():
     peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
     print("torch" in sys.modules, peak)
 
+os.fsync = os.fstat  # A kill loses nothing that is in the page cache.
 sys.addaudithook(audit)
 main(sys.argv[1:])
 """
@@ -44,6 +45,7 @@ def torchrun(*commands):
     script = "".join(
         f"with suppress(SystemExit): main({list(map(str, command))!r})\n" for command in commands
     )
+    script = "import os; os.fsync = os.fstat\n" + script
     script = "from contextlib import suppress; from actfeed_cli.main import main\n" + script
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--no-python"]
     launch += ["--local-addr", "127.0.0.1", "--nproc-per-node", "2", sys.executable, "-c", script]
