@@ -78,6 +78,7 @@ def _results(width: int) -> list[Result]:
             "normalised to float32": opened(
                 device="cuda", transport="shm", dtype="float32", normalize="mean_norm_sqrt_d"
             ),
+            "TCP": opened(device="cuda", transport="tcp"),
             "gRPC": opened(device="cuda", transport="grpc"),
         }
         with mock.patch("actfeed._torch.opening.CudaPinner", return_value=lambda memory: None):

@@ -11,7 +11,7 @@ from tests.daemons import serve
 from tests.support import ids_of, write_store
 
 pytestmark = pytest.mark.cuda
-transports = pytest.mark.parametrize("transport", ["shm", "grpc"])
+transports = pytest.mark.parametrize("transport", ["shm", "tcp", "grpc"])
 
 
 @pytest.fixture(scope="module")

@@ -10,15 +10,16 @@ import torch
 
 import actfeed
 from actfeed._core.steps import source_of
-from actfeed._remote import receiver, ring
+from actfeed._remote import ring
 from actfeed._remote.buffers import Buffers
 from actfeed._remote.pins import Pins
 from actfeed._torch import pinning
+from actfeed_proto.bulk import MOST_CONNECTIONS
 from tests.cuda import DEVICE, OUT_OF_MEMORY, FakeCuda, is_resident
 from tests.daemons import eventually, serve
 from tests.support import ids_of, rows_for
 
-transports = pytest.mark.parametrize("transport", ["shm", "grpc"])
+transports = pytest.mark.parametrize("transport", ["shm", "tcp", "grpc"])
 
 
 @pytest.fixture(autouse=True)
@@ -32,14 +33,21 @@ def complaints(caplog):
     return [message for message in caplog.messages if "copied on the host" in message]
 
 
-@pytest.mark.parametrize(("transport", "region"), [("shm", "ring"), ("grpc", "buffer")])
-def test_memory_is_registered_once_and_the_host_copies_nothing(open_feed, cuda, transport, region):
+def regions(transport):
+    """How many a stream has without prefetching. A connection may still hold its last parcel."""
+    return range(1, 2 + (MOST_CONNECTIONS if transport == "tcp" else 0))
+
+
+@transports
+def test_memory_is_registered_once_and_the_host_copies_nothing(open_feed, cuda, transport):
     feed = open_feed(transport=transport, prefetch=0)
     assert (cuda.registered, cuda.live) == (["buffer"], {})  # The pattern's.
     cuda.direct_copies = 0
     kept = list(feed.iter_steps(30))
     assert ids_of(kept) == [feed.row_ids(step).tolist() for step in range(30)]
-    assert (cuda.registered[1:], cuda.host_copies) == ([region], 0)
+    assert set(cuda.registered[1:]) == {"ring" if transport == "shm" else "buffer"}
+    assert len(cuda.registered[1:]) == len(cuda.live) in regions(transport)
+    assert cuda.host_copies == 0
     assert cuda.direct_copies == 2 * (30 + 2)  # Two arrays, and two partial batches passed over.
 
 
@@ -56,7 +64,7 @@ def test_casting_and_normalising_leave_the_host_nothing_to_copy(open_feed, cuda,
 @pytest.mark.parametrize("reason", ["one slot", "many old rings"])
 def test_a_slot_that_could_not_be_lent_is_not_copied(open_feed, cuda, monkeypatch, reason):
     if reason == "one slot":
-        monkeypatch.setattr(receiver, "SPARE_SLOTS", 1)
+        monkeypatch.setattr("actfeed._remote.transports.SPARE_SLOTS", 1)
     else:
         monkeypatch.setattr(ring, "_MAX_RETIRED", 0)
     assert len(ids_of(list(open_feed(transport="shm", prefetch=0).iter_steps(25)))) == 25
@@ -80,7 +88,7 @@ def test_memory_is_unregistered_when_its_stream_ends(daemon, cuda, transport, en
         for step in (50, 20):
             feed.seek(step)
             next(feed.iter_steps())
-        assert len(cuda.live) == 1
+        assert (len(cuda.registered[1:]), len(cuda.live)) == (3, 1)
     feed.close()
     assert not cuda.live
 
@@ -90,10 +98,12 @@ def test_a_reconnection_registers_afresh(store, open_feed, cuda, transport):
     with serve({"acts": store}) as first, serve({"acts": store}) as second:
         feed = open_feed(server=[first.address, second.address], transport=transport, prefetch=0)
         before = list(feed.iter_steps(3))
+        on_first = len(cuda.registered)
         first.close()
         batches = [*before, *feed.iter_steps(3)]
         assert ids_of(batches) == [feed.row_ids(step).tolist() for step in range(6)]
-        assert (len(cuda.registered), len(cuda.live), cuda.host_copies) == (3, 1, 0)
+        assert len(cuda.registered) - on_first == len(cuda.live) in regions(transport)
+        assert cuda.host_copies == 0
         feed.close()
 
 
