@@ -1,7 +1,12 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 from actfeed_server.memory.budget import Budget
+from actfeed_server.memory.chunks import Want
+from actfeed_server.memory.pool import Pool
+from actfeed_storage.format.arrays import ArrayInfo
 
 
 def leased(budget, tenant, nbytes, ahead=False):
@@ -61,3 +66,14 @@ def test_a_feed_gets_its_share_while_other_leases_keep_ending():
             assert threads.submit(budget.lease, newcomer, [], 300, ahead=False).result(20)
         finally:
             stop.set()
+
+
+def test_chunks_that_were_looked_up_before_are_found_where_they_are_now():
+    info = ArrayInfo("x", "uint8", (8,), 4)
+    pool, want = Pool("x", info, 4, threading.Lock()), Want("x", info, 100, np.array([3, 5]))
+    assert want.slots_in(pool).tolist() == [-1, -1]
+    pool.assign(np.array([2, 5]))
+    want.slots_in(pool)[:] = 9  # Its callers fill in the slots that are missing.
+    assert want.slots_in(pool).tolist() == [-1, 1]
+    pool.evict(np.array([1]))
+    assert want.slots_in(pool).tolist() == [-1, -1]

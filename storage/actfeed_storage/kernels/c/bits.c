@@ -41,7 +41,8 @@ static void rank(const Bitmap *map, const int64_t *rows, size_t count, U64 *out)
     size_t end = map->words.count;
     for (size_t i = 0; i < count; i++) {
         size_t word = (size_t)rows[i] >> 6;
-        out[i] = word < end ? before[word] + bits_below(words[word], (size_t)rows[i]) : before[end];
+        out[i] = word < end ? before[word] + count_bits(bits_below(words[word], (size_t)rows[i]))
+                            : before[end];
     }
 }
 
@@ -82,8 +83,8 @@ static PyObject *answer(PyObject *arguments, bool finding) {
     if (same_length((total >> MARK_BITS) + 2, map.marks.count) &&
         (in = indices_copy(in_array, finding ? total : (uint64_t)1 << 63, &count)) &&
         vector_open(&out, out_array, 8, true) && same_length(count, out.count)) {
-        Py_BEGIN_ALLOW_THREADS
-        (finding ? find : rank)(&map, in, count, out.data);
+        Py_BEGIN_ALLOW_THREADS(finding ? find : rank)
+        (&map, in, count, out.data);
         Py_END_ALLOW_THREADS
     }
 end:

@@ -2,28 +2,50 @@
 
 #include "vectors.h"
 
+typedef struct {
+    Vector ids, chunks, places;
+    uint64_t size, first, span, *words;
+    uint32_t *before;
+} Placing;
+
 /* Sets a bit for each chunk, so that a row's place is the number of set bits before its chunk's.
  * Returns how many chunks there are, or -1 if a row lies outside the span. */
-static int64_t place(Vector ids, uint64_t size, uint64_t first, size_t span, uint64_t *words,
-                     uint32_t *before, Vector chunks, U32 *places) {
-    int shift = size & (size - 1) ? -1 : __builtin_ctzll(size);
-    for (size_t i = 0; i < ids.count; i++) {
-        uint64_t id = ((U64 *)ids.data)[i], offset = (shift < 0 ? id / size : id >> shift) - first;
-        if (offset >= span) return -1;
-        words[offset >> 6] |= (uint64_t)1 << (offset & 63);
+static inline __attribute__((always_inline)) int64_t place(Placing in, bool has_popcount) {
+    U64 *ids = in.ids.data, *chunks = in.chunks.data;
+    U32 *places = in.places.data;
+    int shift = in.size & (in.size - 1) ? -1 : __builtin_ctzll(in.size);
+    for (size_t i = 0; i < in.ids.count; i++) {
+        uint64_t offset = (shift < 0 ? ids[i] / in.size : ids[i] >> shift) - in.first;
+        if (offset >= in.span) return -1;
+        in.words[offset >> 6] |= (uint64_t)1 << (offset & 63);
         places[i] = (uint32_t)offset;
     }
     uint32_t found = 0;
-    for (size_t word = 0; word <= span >> 6; word++) {
-        before[word] = found;
-        for (uint64_t left = words[word]; left; left &= left - 1)
-            ((U64 *)chunks.data)[found++] = first + 64 * word + (uint64_t)__builtin_ctzll(left);
+    for (size_t word = 0; word <= in.span >> 6; word++) {
+        in.before[word] = found;
+        for (uint64_t left = in.words[word]; left; left &= left - 1)
+            chunks[found++] = in.first + 64 * word + (uint64_t)__builtin_ctzll(left);
     }
-    for (size_t i = 0; i < ids.count; i++) {
-        size_t offset = places[i], word = Py_MIN(offset, span) >> 6;
-        places[i] = before[word] + (uint32_t)bits_below(words[word], offset);
+    for (size_t i = 0; i < in.ids.count; i++) {
+        size_t offset = places[i], word = Py_MIN(offset, in.span) >> 6;
+        uint64_t below = bits_below(in.words[word], offset);
+        places[i] = in.before[word] +
+                    (has_popcount ? (uint32_t)__builtin_popcountll(below) : count_bits(below));
     }
     return found;
+}
+
+#ifdef KERNELS_X86
+__attribute__((target("popcnt,bmi,bmi2"))) static int64_t place_with_bmi2(Placing in) {
+    return place(in, true);
+}
+#endif
+
+static int64_t place_fastest(Placing in) {
+#ifdef KERNELS_X86
+    if (__builtin_cpu_supports("bmi2")) return place_with_bmi2(in);
+#endif
+    return place(in, false);
 }
 
 PyObject *kernel_place_rows(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -50,8 +72,8 @@ PyObject *kernel_place_rows(PyObject *Py_UNUSED(module), PyObject *arguments) {
         goto end;
     }
     Py_BEGIN_ALLOW_THREADS
-    found = place(ids, (uint64_t)size, (uint64_t)first, (size_t)span, words, before, chunks,
-                  places.data);
+    found = place_fastest((Placing){ids, chunks, places, (uint64_t)size, (uint64_t)first,
+                                    (uint64_t)span, words, before});
     Py_END_ALLOW_THREADS
     if (found < 0) PyErr_Format(PyExc_IndexError, "an index is outside range(%lld)", span);
 end:

@@ -72,7 +72,8 @@ end:
 }
 
 /* Round by round over a piece, so that the processor has many values under way at once. */
-static void walk(uint64_t n, uint64_t key, bool inverse, const int64_t *in, size_t count, U64 *out) {
+static void walk(uint64_t n, uint64_t key, bool inverse, const int64_t *in, size_t count,
+                 U64 *out) {
     int bits = 64 - __builtin_clzll(n - 1), widths[2] = {bits / 2, bits - bits / 2};
     uint64_t halves[2][PIECE], mask = ((uint64_t)1 << widths[0]) - 1;
     size_t places[PIECE], next = 0, held = 0;

@@ -59,9 +59,9 @@ PyObject *kernel_deal_runs(PyObject *Py_UNUSED(module), PyObject *arguments) {
         return NULL;
     Vector values = {0}, table = {0}, out = {0};
     Runs from = {0}, to = {0};
-    if (vector_open(&values, values_array, 8, false) && vector_open(&table, table_array, 4, false) &&
-        vector_open(&out, out_array, 8, true) && same_length(values.count, table.count) &&
-        runs_open(&from, starts, counts, table.count) &&
+    if (vector_open(&values, values_array, 8, false) &&
+        vector_open(&table, table_array, 4, false) && vector_open(&out, out_array, 8, true) &&
+        same_length(values.count, table.count) && runs_open(&from, starts, counts, table.count) &&
         runs_open(&to, targets, counts, out.count) && same_length(from.count, to.count)) {
         Py_BEGIN_ALLOW_THREADS
         const U64 *all = values.data;

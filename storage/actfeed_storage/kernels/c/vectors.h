@@ -56,9 +56,12 @@ static inline uint64_t running_counts(uint64_t word) {
     return ((word + (word >> 4)) & 0x0F0F0F0F0F0F0F0Fu) * EACH_BYTE;
 }
 
-/* The number of set bits below bit `bit % 64`. */
+/* Without the instruction for it, `__builtin_popcountll` is a slower call into a library. */
+static inline uint32_t count_bits(uint64_t word) { return (uint32_t)(running_counts(word) >> 56); }
+
+/* The bits of `word` below bit `bit % 64`. */
 static inline uint64_t bits_below(uint64_t word, size_t bit) {
-    return running_counts(word & (((uint64_t)1 << (bit & 63)) - 1)) >> 56;
+    return word & (((uint64_t)1 << (bit & 63)) - 1);
 }
 
 #endif
