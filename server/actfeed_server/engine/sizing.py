@@ -25,6 +25,7 @@ _MAX_PIECE_BYTES = 2 << 20  # One reply's worth.
 _MAX_BULK_PIECE_BYTES = 256 << 10  # It stays in the processor's cache until it is sent.
 # As gathered, and twice more: as a reply and inside gRPC, or waiting in a bulk connection's socket.
 _PIECE_COPIES = 3
+_PLACE_BYTES = 16  # An int64, and the kernel's checked copy of it.
 _MANY_RANKS = 8
 LEAST_STRIPE_BYTES = 1 << 20
 """A smaller part of a parcel is not worth a connection of its own."""
@@ -88,6 +89,10 @@ class StreamBuffers:
         rows = max(1, order.batch_rows(share))
         batch_bytes = rows * feed.pinned.served_bytes
         fitting = _parcel_bytes(stream, room, by_item=feed.spec.by_item) // batch_bytes
+        plan_bytes = ROW_PLAN_BYTES
+        if stream.connections:  # The places of all the arrays' rows are listed at once.
+            plan_bytes += _PLACE_BYTES * sum(len(output.arrays) for output in outputs)
+            fitting = min(fitting, room // 4 // (rows * plan_bytes))
         batches = max(1, min(stream.parcel_batches, _MAX_PARCEL_BATCHES, fitting))
         rows *= batches
         items = None
@@ -109,7 +114,7 @@ class StreamBuffers:
         if stream.connections:
             useful = min(slot_bytes // LEAST_STRIPE_BYTES, room // in_pieces)
             connections = max(1, min(stream.connections, useful))
-        nbytes = slots * slot_bytes + max(1, connections) * in_pieces + rows * ROW_PLAN_BYTES
+        nbytes = slots * slot_bytes + max(1, connections) * in_pieces + rows * plan_bytes
         return cls(batches, rows, slot_bytes, slots, piece_bytes, connections, nbytes)
 
 
@@ -138,7 +143,7 @@ def whole_lanes(first: Share, last: Share, feed: ResolvedFeed) -> Share:
 
 def _parcel_bytes(stream: StreamSpec, room: int, *, by_item: bool) -> int:
     """The most that several batches may take in one parcel, for a stream that has `room`."""
-    if stream.connections:  # The rows take no room on their way, but their ids do.
+    if stream.connections:  # The rows take no room on their way.
         return min(_MAX_SLOT_BYTES, room)
     tight = room // 4
     if stream.ring_slots and fraction(stream.share) <= 1 / _MANY_RANKS:
