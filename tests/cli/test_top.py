@@ -57,7 +57,8 @@ def test_a_run_is_followed_from_training_through_a_pause_to_its_end(daemon, open
     eventually(lambda: run_in(daemon, "followed")["limit"] == "ended")
 
 
-def test_a_trainer_that_a_busy_daemon_starves_is_seen_while_it_says_nothing(store):
+def test_a_trainer_that_a_busy_daemon_starves_is_seen_while_it_says_nothing(store, monkeypatch):
+    monkeypatch.setattr("actfeed_server.rpc.transports._SMALL_BYTES", 0)  # Use the gatherers.
     release = threading.Event()
     with (
         serve({"acts": store}, threads=1) as daemon,

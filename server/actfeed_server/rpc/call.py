@@ -40,7 +40,7 @@ class Call:
         self._heartbeats = heartbeats
         self._heartbeat_seconds = HEARTBEAT_SECONDS
         self._outbox: queue.SimpleQueue[_Item | Error | None] = queue.SimpleQueue()
-        self._sent = threading.Condition()
+        self._sent = threading.Condition(threading.Lock())
         self._unsent = 0
         self._ended = False
         self._progressed = False
@@ -103,8 +103,9 @@ class Call:
 
     def wait_sent(self, unsent: int = 0) -> None:
         """Wait until at most `unsent` calls of `send` are outstanding."""
-        with self._sent:
-            self._sent.wait_for(lambda: self._unsent <= unsent or self._ended)
+        if self._unsent > unsent:  # Only this thread raises the count, so a low one needs no lock.
+            with self._sent:
+                self._sent.wait_for(lambda: self._unsent <= unsent or self._ended)
         self.progress()
 
     def progress(self, *_: object) -> None:

@@ -16,6 +16,8 @@ from actfeed_server.rpc.messages import frames
 from actfeed_server.rpc.rings import RingServer
 from actfeed_server.rpc.stripes import Stripes
 
+_SMALL_BYTES = 1 << 20  # It is gathered in about the time that it takes to wake a thread.
+
 
 @dataclass(frozen=True)
 class Outlet:
@@ -99,11 +101,11 @@ class InRing(InMessages):
 
         message = pb.Reply(parcel=header).SerializeToString()
         reply = self._metered(header, [message], started, parcel)
-        # Reading is slow, so it stays off the threads that all streams share. And with a stream
-        # for each core, handing the parcel to another thread only adds wake-ups.
+        # Reading is slow, so it stays off the threads that all streams share. And for a small
+        # parcel, or with a stream for each core, handing it to another thread only adds wake-ups.
         if not parcel.reads_storage:
             self._meter.queued()
-            if self._job.streams <= self._gatherers.size:
+            if parcel.size > _SMALL_BYTES and self._job.streams <= self._gatherers.size:
                 return self._call.send(reply, self._gatherers.submit(fill))
         fill()
         return self._call.send(reply)
