@@ -23,7 +23,9 @@ setup: .venv/installed
 demo: setup
 	$(BIN)/python examples/demo.py
 
+# Many tests start a process, which would compile the source again where bytecode is not written.
 test: setup
+	$(BIN)/python -m compileall -q proto storage server client cli
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-gpu: setup

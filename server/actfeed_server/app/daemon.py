@@ -26,6 +26,7 @@ from actfeed_server.rpc.rings import RingServer
 from actfeed_server.rpc.service import Service
 from actfeed_server.rpc.stream import Offers
 from actfeed_storage.io.files import close_idle_files
+from actfeed_storage.order.permutation import forget_tables
 
 logger = logging.getLogger(__name__)
 
@@ -110,7 +111,7 @@ class Daemon:
             stopped.wait()
 
     def _keep_house(self) -> None:
-        limits, ended, release_at = self.engine.limits, 0, 0.0
+        limits, ended, release_at = self.engine.limits, (0, 0), 0.0
         while not self._closing.wait(min(1.0, limits.stall_seconds / 4, limits.idle_seconds / 4)):
             try:
                 self.service.cut_stalled()
@@ -118,8 +119,12 @@ class Daemon:
                 busy = bool(self.service.calls.current())
                 if busy and time.monotonic() < release_at:
                     continue
-                if ended != (ended := self.service.ended_calls):
+                # Pool threads outlive the last call by a little, and leave memory of their own.
+                threads = 0 if busy else threading.active_count()
+                if ended != (ended := (self.service.ended_calls, threads)):
                     began = time.thread_time()
+                    if not busy:
+                        forget_tables()
                     release_memory()  # It stops every thread, for longer the more calls there are.
                     release_at = time.monotonic() + _RELEASE_GAP * (time.thread_time() - began)
                     if not busy:

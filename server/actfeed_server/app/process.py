@@ -5,8 +5,6 @@ import ctypes
 import gc
 import resource
 
-from actfeed_storage.order.permutation import forget_tables
-
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
 
@@ -27,9 +25,8 @@ def tune_process() -> None:
 
 
 def release_memory() -> None:
-    """Give back what ended calls left: permutations, reference cycles and free lists."""
+    """Give back what ended calls left in reference cycles and in the allocator's free lists."""
     if gc.get_freeze_count():  # Only in a process that is the daemon's own, where it is quick.
-        forget_tables()
         gc.collect()
         with contextlib.suppress(AttributeError, OSError):
             ctypes.CDLL(None).malloc_trim(0)

@@ -83,18 +83,18 @@ def test_runs_are_listed(pairs):
 
 
 @MANY
-@given(n=st.integers(1, 300), run_count=st.integers(0, 9), wild=st.booleans(), seed=SEEDS)
-def test_runs_are_dealt_and_nothing_between_them_is_written(n, run_count, wild, seed):
+@given(n=st.integers(1, 300), run_count=st.integers(0, 9), seed=SEEDS)
+def test_runs_are_dealt_and_nothing_between_them_is_written(n, run_count, seed):
     random = np.random.default_rng(seed)
     values = unaligned(random.integers(0, 1 << 60, n))
-    table = unaligned(random.permutation(n) * (1 + wild * 1_000_003), np.uint32)
+    table = unaligned(random.permutation(n), np.uint32)
     starts = random.integers(0, n + 1, run_count)
     counts = random.integers(0, n - starts + 1)
     targets = np.cumsum(counts + random.integers(0, 3, run_count)) - counts
     size = (targets + counts).max(initial=0)
     expected = np.full(size, 7)
     for start, count, target in zip(starts, counts, targets, strict=True):
-        expected[target:][:count] = values[np.minimum(table[start:][:count], n - 1)]
+        expected[target:][:count] = values[table[start:][:count]]
     dealt = written("deal_runs", values, table, starts, counts, targets, count=size)
     np.testing.assert_array_equal(dealt, expected)
 
@@ -167,6 +167,7 @@ FOUR = ints(1, 2, 3, 4), np.arange(4, dtype=np.uint32)
         (ValueError, "list_runs", (ints(0), ints(2), blank(1))),
         (ValueError, "list_runs", (ints(0), ints(1), blank(2))),
         (ValueError, "deal_runs", (ints(1), FOUR[1], ints(0), ints(1), ints(0), blank(1))),
+        (IndexError, "deal_runs", (FOUR[0], FOUR[1] + 4, ints(0), ints(1), ints(0), blank(1))),
         (IndexError, "deal_runs", (*FOUR, ints(3), ints(2), ints(0), blank(2))),
         (IndexError, "deal_runs", (*FOUR, ints(0), ints(2), ints(1), blank(2))),
         (IndexError, "deal_runs", (*FOUR, ints(0), ints(2), ints(-1), blank(2))),

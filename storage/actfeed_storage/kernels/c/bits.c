@@ -83,8 +83,12 @@ static PyObject *answer(PyObject *arguments, bool finding) {
     if (same_length((total >> MARK_BITS) + 2, map.marks.count) &&
         (in = indices_copy(in_array, finding ? total : (uint64_t)1 << 63, &count)) &&
         vector_open(&out, out_array, 8, true) && same_length(count, out.count)) {
-        Py_BEGIN_ALLOW_THREADS(finding ? find : rank)
-        (&map, in, count, out.data);
+        Py_BEGIN_ALLOW_THREADS
+        if (finding) {
+            find(&map, in, count, out.data);
+        } else {
+            rank(&map, in, count, out.data);
+        }
         Py_END_ALLOW_THREADS
     }
 end:

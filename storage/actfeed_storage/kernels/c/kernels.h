@@ -2,6 +2,7 @@
  *
  * Each kernel checks its arguments while it holds the GIL, and copies any indices that it will
  * follow, because another thread could change them afterwards. Only then does it release the GIL.
+ * Arrays as long as a whole window are not copied: their values are bounded where they are used.
  */
 #ifndef ACTFEED_KERNELS_H
 #define ACTFEED_KERNELS_H

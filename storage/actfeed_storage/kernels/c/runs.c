@@ -52,6 +52,15 @@ end:
     return none_unless_raised();
 }
 
+static bool stays_within(const Vector *table) {
+    const U32 *entries = table->data;
+    uint32_t most = 0;
+    for (size_t i = 0; i < table->count; i++) most = Py_MAX(most, entries[i]);
+    if (most < table->count || !table->count) return true;
+    PyErr_Format(PyExc_IndexError, "an index is outside range(%zu)", table->count);
+    return false;
+}
+
 PyObject *kernel_deal_runs(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *values_array, *table_array, *starts, *counts, *targets, *out_array;
     if (!PyArg_ParseTuple(arguments, "OOOOOO", &values_array, &table_array, &starts, &counts,
@@ -61,7 +70,8 @@ PyObject *kernel_deal_runs(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Runs from = {0}, to = {0};
     if (vector_open(&values, values_array, 8, false) &&
         vector_open(&table, table_array, 4, false) && vector_open(&out, out_array, 8, true) &&
-        same_length(values.count, table.count) && runs_open(&from, starts, counts, table.count) &&
+        same_length(values.count, table.count) && stays_within(&table) &&
+        runs_open(&from, starts, counts, table.count) &&
         runs_open(&to, targets, counts, out.count) && same_length(from.count, to.count)) {
         Py_BEGIN_ALLOW_THREADS
         const U64 *all = values.data;
@@ -69,7 +79,7 @@ PyObject *kernel_deal_runs(PyObject *Py_UNUSED(module), PyObject *arguments) {
         for (size_t run = 0; run < from.count; run++) {
             const U32 *picks = (U32 *)table.data + from.starts[run];
             U64 *next = (U64 *)out.data + to.starts[run];
-            /* The counts were copied twice, and another thread could have changed them between. */
+            /* Another thread could have changed the table, or the counts between their copies. */
             for (int64_t i = 0, count = Py_MIN(from.counts[run], to.counts[run]); i < count; i++) {
                 size_t pick = picks[i];
                 next[i] = all[pick < last ? pick : last];

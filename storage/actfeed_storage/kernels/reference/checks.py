@@ -2,10 +2,10 @@
 
 from collections.abc import Sized
 
-from actfeed_storage.base.dtypes import Ids
+from actfeed_storage.base.dtypes import Array
 
 
-def check_indices(indices: Ids, limit: int) -> None:
+def check_indices(indices: Array, limit: int) -> None:
     if len(indices) and not 0 <= int(indices.min()) <= int(indices.max()) < limit:
         raise IndexError(f"an index is outside range({limit})")
 

@@ -20,14 +20,12 @@ def list_runs(starts: Ids, counts: Ids, out: Ids, /) -> None:
 def deal_runs(
     values: Ids, table: NDArray[np.uint32], starts: Ids, counts: Ids, targets: Ids, out: Ids, /
 ) -> None:
-    """Each run of `values[table]` is written to `out` from its target on.
-
-    An entry of `table` that is too large means the last value.
-    """
+    """Each run of `values[table]` is written to `out` from its target on."""
     check_lengths(values, table)
+    check_indices(table, len(values))
     _check_runs(starts, counts, len(table))
     _check_runs(targets, counts, len(out))
-    out[_joined(targets, counts)] = values.take(table[_joined(starts, counts)], mode="clip")
+    out[_joined(targets, counts)] = values.take(table[_joined(starts, counts)])
 
 
 def _check_runs(starts: Ids, counts: Ids, limit: int) -> None:
