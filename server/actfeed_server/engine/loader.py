@@ -25,7 +25,10 @@ OnRead = Callable[[int, int, float], None]
 """Hears of each read's chunks, bytes and seconds, on the thread that made it."""
 
 _FLIGHT_BYTES = 96 << 20  # Being read into the cache, over all workers.
-_TASK_CHUNKS = 256
+# A task costs Python the same whatever its size, so tasks grow while reads are quick.
+_MOST_TASK_BYTES, _TASK_SECONDS = 64 << 20, 0.5
+_TASK_CHUNKS = 1024
+_PICK_CHUNKS = 256
 # A client hears of progress when a read ends, so a slow disk gets a task in several reads.
 _READ_SECONDS = 1.0
 _LEAST_READ_BYTES = 1 << 20
@@ -38,7 +41,7 @@ class ReadLimits:
 
     workers: int
     task_bytes: int
-    """Of each task that reads into the cache."""
+    """Of each task that reads into the cache, until reads prove quick."""
     scratch_bytes: int
     """Of each worker."""
     nbytes: int
@@ -133,7 +136,9 @@ class Loader:
         with pinned.pool.loaded:
             unready = pinned.pool.unready(pinned.slots)
         chunks, slots, limits = want.chunks[unready], pinned.slots[unready], self._limits
-        size = min(limits.task_bytes // reader.info.chunk_bytes, len(chunks) // limits.workers)
+        quick = min(_MOST_TASK_BYTES, int(self._read_bytes / _READ_SECONDS * _TASK_SECONDS))
+        size = max(limits.task_bytes, quick) // reader.info.chunk_bytes
+        size = min(size, len(chunks) // limits.workers)
         size = max(1, min(size, _TASK_CHUNKS))
         parts = (slice(at, at + size) for at in range(0, len(chunks), size))
         return [functools.partial(self._cache, reader, pinned, chunks[p], slots[p]) for p in parts]
@@ -153,7 +158,7 @@ class Loader:
         order = np.argsort(ids)
         ascending, places = ids[order], order if places is None else places[order]
         for reader, out in outs:
-            most = max(1, min(self._limits.scratch_bytes // reader.info.chunk_bytes, _TASK_CHUNKS))
+            most = max(1, min(self._limits.scratch_bytes // reader.info.chunk_bytes, _PICK_CHUNKS))
             flags = present[reader] if present else None
             for part in chunk_groups(ascending, reader.info.chunk_rows, most):
                 yield functools.partial(
