@@ -2,12 +2,19 @@
 
 import torch
 
-from actfeed_storage.base.dtypes import Array, bits_name
+from actfeed_storage.base.dtypes import DTYPES, Array, bits_name
+
+_AS_BITS = {
+    dtype: (DTYPES[bits_name(name)], getattr(torch, name))
+    for name, dtype in DTYPES.items()
+    if bits_name(name) != name
+}
+"""The types that `from_numpy` does not know."""
 
 
 def to_torch(values: Array) -> torch.Tensor:
     """A tensor over the same memory, which keeps `values` alive."""
-    name = values.dtype.name
-    if bits_name(name) == name:
+    if values.dtype not in _AS_BITS:
         return torch.from_numpy(values)
-    return torch.from_numpy(values.view(bits_name(name))).view(getattr(torch, name))
+    bits, own = _AS_BITS[values.dtype]
+    return torch.from_numpy(values.view(bits)).view(own)

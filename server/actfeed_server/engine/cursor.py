@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from actfeed_server.engine.cutting import cut
+from actfeed_server.engine.cutting import at, cut
 from actfeed_server.engine.job import Job, Place
 from actfeed_server.engine.parcels import Parcel
 from actfeed_server.engine.segment import Segment
@@ -113,7 +113,8 @@ class StreamParcel(Parcel):
         numbers = range(start.batch, start.batch + min(count, len(batches) - first))
         totals = [min(order.batch_size, order.count - n * order.batch_size) for n in numbers]
         own = cut(batches, segment.share, cursor.share, first, totals, cursor.buffers.slot_rows)
-        super().__init__(cursor.job.feed.pinned.outputs, batches.ids[own.entries], own.item_rows)
+        ids = at(batches.ids, own.entries).copy()  # A view would keep all of them past the lease.
+        super().__init__(cursor.job.feed.pinned.outputs, ids, own.item_rows)
         self.start, self.sizes, self.item_counts = start, own.sizes, own.item_counts
         self.gather_seconds = 0.0
         self._entries = own.entries

@@ -1,21 +1,30 @@
 """Finds one rank's rows among those that were listed for several."""
 
+import bisect
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from actfeed_storage.base.dtypes import Ids
+from actfeed_storage.base.dtypes import Array, Ids
 from actfeed_storage.order.rows import Batches, Share
 from actfeed_storage.order.runs import expand_runs
 
 
 class Cut(NamedTuple):
-    entries: Ids
+    entries: Ids | range
     """Where the rows are in the listed ids, batch after batch."""
     sizes: list[int]
     """The rows in each batch."""
     item_counts: list[int]
     item_rows: Ids | None
+
+
+def at(values: Array, entries: Ids | range) -> Array:
+    """`values[entries]`, which for a range copies nothing."""
+    if isinstance(entries, range):
+        return values[entries.start : entries.stop]
+    return values.take(entries)
 
 
 def cut(
@@ -26,6 +35,10 @@ def cut(
     `totals` has each one's rows or items over all ranks. As many are cut as fit `max_rows`, and
     one at least.
     """
+    if listed == own and batches.item_rows is None:
+        edges = batches.ends[first : first + len(totals) + 1].tolist()
+        del edges[max(2, bisect.bisect_right(edges, edges[0] + max_rows)) :]
+        return Cut(range(edges[0], edges[-1]), [b - a for a, b in pairwise(edges)], [], None)
     ends = batches.ends if batches.item_ends is None else batches.item_ends
     spans = {
         size: (own.of(size).start - listed.of(size).start, len(own.of(size))) for size in {*totals}

@@ -88,7 +88,7 @@ class Loader:
         self._queues: dict[Hashable, deque[Load]] = {}
         self._workers = 0
         self._closed = False
-        self._read_bytes = _LEAST_READ_BYTES
+        self._rate = 0.0  # Of the last read, in bytes a second.
         size = limits.scratch_bytes + -limits.scratch_bytes % SECTOR
         scratch = np.frombuffer(map_memory(limits.workers * size), np.uint8)
         self._scratches = list(scratch.reshape(limits.workers, size))
@@ -136,7 +136,7 @@ class Loader:
         with pinned.pool.loaded:
             unready = pinned.pool.unready(pinned.slots)
         chunks, slots, limits = want.chunks[unready], pinned.slots[unready], self._limits
-        quick = min(_MOST_TASK_BYTES, int(self._read_bytes / _READ_SECONDS * _TASK_SECONDS))
+        quick = min(_MOST_TASK_BYTES, int(self._rate * _TASK_SECONDS))
         size = max(limits.task_bytes, quick) // reader.info.chunk_bytes
         size = min(size, len(chunks) // limits.workers)
         size = max(1, min(size, _TASK_CHUNKS))
@@ -221,7 +221,8 @@ class Loader:
     def _cache(self, reader: ChunkReader, pinned: Pinned, chunks: Ids, slots: Ids) -> None:
         pool = pinned.pool
         while not self._closed:
-            most = max(1, self._read_bytes // reader.info.chunk_bytes)
+            read_bytes = max(_LEAST_READ_BYTES, int(self._rate * _READ_SECONDS))
+            most = max(1, read_bytes // reader.info.chunk_bytes)
             with pool.loaded:
                 mine = pool.claim(slots, most)
             if not len(mine):
@@ -237,8 +238,7 @@ class Loader:
             finally:
                 with pool.loaded:
                     pool.finish(slots[mine], ready=ready)
-            rate = len(mine) * reader.info.chunk_bytes / seconds
-            self._read_bytes = max(_LEAST_READ_BYTES, int(rate * _READ_SECONDS))
+            self._rate = len(mine) * reader.info.chunk_bytes / seconds
             if len(mine) == len(slots):
                 return None
         raise UnavailableError("the stream has ended")

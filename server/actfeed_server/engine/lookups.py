@@ -116,7 +116,7 @@ class _Gathered(Parcel):
 
     def take(self, name: str, rows: slice, out: Bytes) -> None:
         if self._contents:
-            loops.gather([self._contents.arrays[name](np.arange(rows.start, rows.stop))], out)
+            loops.gather([self._contents.arrays[name](range(rows.start, rows.stop))], out)
         else:
             self._loader.read_rows(self._readers[name], self.ids[rows], out, self._caller)
 

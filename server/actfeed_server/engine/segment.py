@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from actfeed_server.engine.choice import ROW_PLAN_BYTES
+from actfeed_server.engine.cutting import at
 from actfeed_server.engine.listing import Listing, Places
 from actfeed_server.engine.loader import Load, Loader, Task
 from actfeed_server.engine.pinned import PinnedStore
@@ -22,7 +23,7 @@ from actfeed_storage.kernels.loops import Rows
 from actfeed_storage.order.rows import Batches, Position, Share
 from actfeed_storage.order.selection import Selection
 
-Locate = Callable[[Ids], Rows]
+Locate = Callable[[Ids | range], Rows]
 """Where one array's rows lie, for these entries of a segment's ids. Good only inside the lease."""
 
 
@@ -147,7 +148,7 @@ class Filler:
                 size = reader.info.row_bytes
                 stage = np.frombuffer(map_memory(count * size), np.uint8, count * size)
                 outs.append((reader, table := stage.reshape(count, size)))
-                contents.arrays[name] = functools.partial(Rows, table)
+                contents.arrays[name] = functools.partial(_from_stage, table)
             contents.tasks = self.loader.row_tasks(outs, batches.ids)
             return self._started(lease, contents)
 
@@ -188,12 +189,18 @@ def _next_task(budget: Budget, lease: Lease) -> Task | None:
     return within_lease
 
 
-def _from_chunks(table: Bytes, ids: Ids, shifts: Ids, places: Places, entries: Ids) -> Rows:
+def _from_chunks(table: Bytes, ids: Ids, shifts: Ids, places: Places, entries: Ids | range) -> Rows:
     """A row lies at its id plus its chunk's shift, which is inside a slot that the lease pins."""
-    sources = shifts.take(places.take(entries))
-    sources += ids.take(entries)
+    sources = shifts.take(at(places, entries))
+    sources += at(ids, entries)
     return Rows(table, sources)
 
 
-def _from_selection(table: Bytes, ranks: Ids, entries: Ids) -> Rows:
-    return Rows(table, ranks.take(entries))
+def _from_selection(table: Bytes, ranks: Ids, entries: Ids | range) -> Rows:
+    return Rows(table, at(ranks, entries))
+
+
+def _from_stage(table: Bytes, entries: Ids | range) -> Rows:
+    if isinstance(entries, range):
+        return Rows(table, np.arange(entries.start, entries.stop))
+    return Rows(table, entries)

@@ -14,10 +14,11 @@
 
 enum {
     LINE = 64,
-    AHEAD_BYTES = 4096,   /* How far ahead of the copy its prefetches run. */
-    MOST_AHEAD_ROWS = 32, /* More misses than the processor can have under way. */
     ABREAST = 4,
+    NARROW_AHEAD = 32, /* More misses than the processor can have under way. */
 };
+
+#define INLINE static inline __attribute__((always_inline))
 
 /* One layer's part of a gather. Row `i` goes to row `places[i]` of `out`, or else to row `i`. */
 typedef struct {
@@ -37,41 +38,16 @@ static inline char *target(Copy copy, size_t i) {
     return copy.out + (copy.places ? (size_t)copy.places[i] : i) * copy.out_stride;
 }
 
-static inline __attribute__((always_inline)) void copy_of_width(Copy copy, size_t i, size_t width) {
-    size_t ahead = (AHEAD_BYTES + width - 1) / width;
-    if (ahead > MOST_AHEAD_ROWS) ahead = MOST_AHEAD_ROWS;
-    for (; i < copy.count; i++) {
-        const char *from = source(copy, i), *later = source(copy, i + ahead);
-        char *to = target(copy, i);
-        size_t at = 0;
-        for (; at + LINE <= width; at += LINE) {
-            __builtin_prefetch(later + at, 0, 2);
-            memcpy(to + at, from + at, LINE);
-        }
-        if (at < width) {
-            __builtin_prefetch(later + at, 0, 2);
-            memcpy(to + at, from + at, width - at);
-        }
+INLINE void one_by_one(Copy copy, size_t first, size_t width) {
+    for (size_t i = first; i < copy.count; i++) {
+        __builtin_prefetch(source(copy, i + NARROW_AHEAD), 0, 2);
+        memcpy(target(copy, i), source(copy, i), width);
     }
 }
 
-static void copy_from(Copy copy, size_t first) {
-    /* With its width a constant, a column's value is one load and one store, not a call. */
-    switch (copy.width) {
-        case 0: break;
-        case 1: copy_of_width(copy, first, 1); break;
-        case 2: copy_of_width(copy, first, 2); break;
-        case 4: copy_of_width(copy, first, 4); break;
-        case 8: copy_of_width(copy, first, 8); break;
-        default: copy_of_width(copy, first, copy.width);
-    }
-}
-
-#ifdef KERNELS_X86
-/* Stores that bypass the cache spare it the read of each line that they replace. Several rows go
- * abreast, since each has its own page to wait for. Returns how many rows it has copied. */
-static __attribute__((target("avx2"))) size_t stream_with_avx2(Copy copy) {
-    size_t i = 0;
+/* Several rows go abreast, since each has its own page to wait for. A row must fill a line. */
+INLINE void abreast(Copy copy, void move_line(char *to, const char *from)) {
+    size_t i = 0, last = copy.width - LINE;
     for (; i + ABREAST <= copy.count; i += ABREAST) {
         const char *from[ABREAST], *later[ABREAST];
         char *to[ABREAST];
@@ -80,20 +56,58 @@ static __attribute__((target("avx2"))) size_t stream_with_avx2(Copy copy) {
             later[row] = source(copy, i + row + ABREAST);
             to[row] = target(copy, i + row);
         }
-        for (size_t at = 0; at < copy.width; at += LINE) {
+        for (size_t next = 0; next < copy.width; next += LINE) {
+            size_t at = next < last ? next : last; /* The last line may overlap the one before. */
             for (size_t row = 0; row < ABREAST; row++) {
-                const __m256i *line = (const __m256i *)(from[row] + at);
                 __builtin_prefetch(later[row] + at, 0, 2);
-                __m256i low = _mm256_loadu_si256(line), high = _mm256_loadu_si256(line + 1);
-                _mm256_stream_si256((__m256i *)(to[row] + at), low);
-                _mm256_stream_si256((__m256i *)(to[row] + at) + 1, high);
+                move_line(to[row] + at, from[row] + at);
             }
         }
     }
+    one_by_one(copy, i, copy.width);
+}
+
+INLINE void store_line(char *to, const char *from) { memcpy(to, from, LINE); }
+
+#ifdef KERNELS_X86
+/* Stores that bypass the cache spare it the read of each line that they replace. */
+INLINE __attribute__((target("avx2"))) void stream_line(char *to, const char *from) {
+    __m256i low = _mm256_loadu_si256((const __m256i *)from);
+    __m256i high = _mm256_loadu_si256((const __m256i *)from + 1);
+    _mm256_stream_si256((__m256i *)to, low);
+    _mm256_stream_si256((__m256i *)to + 1, high);
+}
+
+static __attribute__((target("avx2"))) void stream_with_avx2(Copy copy) {
+    abreast(copy, stream_line);
     _mm_sfence(); /* Such stores are not ordered with the message that announces them. */
-    return i;
 }
 #endif
+
+static void copy_wide(Copy copy, bool streaming) {
+    /* Streaming pays only if it writes each cache line whole. */
+    if (streaming && ((uintptr_t)copy.out | copy.out_stride | copy.width) % LINE == 0) {
+#ifdef KERNELS_X86
+        if (__builtin_cpu_supports("avx2")) {
+            stream_with_avx2(copy);
+            return;
+        }
+#endif
+    }
+    abreast(copy, store_line);
+}
+
+static void copy_narrow(Copy copy) {
+    /* With its width a constant, a column's value is one load and one store, not a call. */
+    switch (copy.width) {
+        case 0: break;
+        case 1: one_by_one(copy, 0, 1); break;
+        case 2: one_by_one(copy, 0, 2); break;
+        case 4: one_by_one(copy, 0, 4); break;
+        case 8: one_by_one(copy, 0, 8); break;
+        default: one_by_one(copy, 0, copy.width);
+    }
+}
 
 static void copy_layers(const Stack *stack, size_t first, Copy copy, bool streaming) {
     for (size_t at = 0; at < stack->depth; at++, copy.out += copy.width) {
@@ -102,14 +116,11 @@ static void copy_layers(const Stack *stack, size_t first, Copy copy, bool stream
         copy.table_stride = layer->table.stride;
         copy.width = layer->table.width;
         copy.sources = layer->sources + first;
-        size_t done = 0;
-        /* Streaming pays only if it writes each cache line whole. */
-        if (streaming && ((uintptr_t)copy.out | copy.out_stride | copy.width) % LINE == 0) {
-#ifdef KERNELS_X86
-            if (__builtin_cpu_supports("avx2")) done = stream_with_avx2(copy);
-#endif
+        if (copy.width < LINE) {
+            copy_narrow(copy);
+        } else {
+            copy_wide(copy, streaming);
         }
-        copy_from(copy, done);
     }
 }
 

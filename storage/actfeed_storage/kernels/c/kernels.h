@@ -13,10 +13,17 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <time.h>
 
 #if defined(__x86_64__) && !defined(ACTFEED_PORTABLE)
 #define KERNELS_X86 1
 #endif
+
+static inline double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
 
 /* arguments.c: each returns false or NULL with an exception set. */
 

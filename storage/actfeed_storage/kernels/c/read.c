@@ -10,7 +10,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/uio.h>
-#include <time.h>
 #include <unistd.h>
 
 #ifdef __linux__
@@ -45,12 +44,6 @@ typedef struct {
     char *good;
     double check_seconds;
 } Reading;
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
 
 static size_t stored_bytes(const Reading *reading, size_t index) {
     return (size_t)reading->chunks[index].view.len + reading->tail_bytes;

@@ -9,7 +9,6 @@
 #include <errno.h>
 #include <poll.h>
 #include <sys/socket.h>
-#include <time.h>
 
 #ifndef MSG_NOSIGNAL /* Where there is none, Python's own ignoring of SIGPIPE has to do. */
 #define MSG_NOSIGNAL 0
@@ -23,12 +22,6 @@ typedef struct {
     size_t room, filled, skip, sent;
     double deadline, gathering;
 } Outlet;
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
 
 /* Send the scratch, less any bytes still to be skipped. False if time ran out, or on an error. */
 static bool flush(Outlet *out) {
