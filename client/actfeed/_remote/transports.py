@@ -26,7 +26,7 @@ from actfeed_storage.order.rows import Share
 # Two tries of the first fit in two seconds. The second is for a feed that has no other transport.
 _BRIEF_DIAL_SECONDS, _LONG_DIAL_SECONDS = 0.7, 5.0
 _ROUND_TRIP_SECONDS = 0.004  # Linux keeps 4 MiB in flight on a connection: 1 GB/s at this delay.
-_CORES_PER_CONNECTION, _MOST_FOR_CORES = 4, 4
+_MOST_FOR_CORES = 4
 
 
 @dataclass(frozen=True)
@@ -194,7 +194,7 @@ TRANSPORTS: dict[str, type[InMessages]] = {kind.name: kind for kind in (InRing, 
 
 def connections_for(round_trip_seconds: float, cores: float) -> int:
     """Enough to fill a long link, and to spread the copying over some of this rank's cores."""
-    for_cores = min(int(cores / _CORES_PER_CONNECTION), _MOST_FOR_CORES)
+    for_cores = min(math.ceil(math.sqrt(cores)), _MOST_FOR_CORES)
     for_link = math.ceil(round_trip_seconds / _ROUND_TRIP_SECONDS)
     return min(max(1, for_cores, for_link), MOST_CONNECTIONS)
 

@@ -250,7 +250,7 @@ def test_the_host_is_found_in_any_form_of_address(address, host):
 
 @pytest.mark.parametrize(
     ("round_trip", "cores", "count"),
-    [(0, 0.1, 1), (2e-4, 2, 1), (2e-4, 64, 4), (0.02, 2, 5), (1, 2, 8)],
+    [(0, 0.1, 1), (2e-4, 1, 1), (2e-4, 2, 2), (2e-4, 64, 4), (0.02, 2, 5), (1, 2, 8)],
 )
 def test_long_links_and_many_cores_get_more_connections(round_trip, cores, count):
     assert transports.connections_for(round_trip, cores) == count
