@@ -5,7 +5,7 @@ import ctypes
 import gc
 import resource
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -2, -3, -8
 
 
 def tune_process() -> None:
@@ -17,6 +17,8 @@ def tune_process() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_MMAP_THRESHOLD, 4 << 20)
         mallopt(_TRIM_THRESHOLD, 32 << 20)
+        # Growing the heap waits, with the GIL held, for every read that is faulting memory in.
+        mallopt(_TOP_PAD, 24 << 20)
         mallopt(_ARENA_MAX, 1)
     with contextlib.suppress(ValueError, OSError):  # Each stream takes a few descriptors.
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -235,7 +235,9 @@ end:
 PyObject *kernel_new_queue(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
     unsigned long queue = 0;
 #ifdef __linux__
+    Py_BEGIN_ALLOW_THREADS
     if (syscall(SYS_io_setup, (long)DEPTH, &queue)) queue = 0;
+    Py_END_ALLOW_THREADS
 #endif
     return PyLong_FromUnsignedLong(queue);
 }
