@@ -1,4 +1,4 @@
-"""The cached chunks of one array, side by side, so that one `np.take` gathers across them."""
+"""The cached chunks of one array, side by side, so that one call gathers across them."""
 
 import contextlib
 import itertools
