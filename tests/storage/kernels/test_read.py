@@ -18,6 +18,9 @@ from tests.storage.kernels.twins import native, noise
 QUEUE = native.new_queue()
 NO_SUCH_QUEUE = 1
 WAYS = [(reference, 0), (native, 0), (native, QUEUE), (native, NO_SUCH_QUEUE)]
+EACH_WAY = pytest.mark.parametrize(
+    ("kernels", "queue"), WAYS, ids=["NumPy", "C", "C with a queue", "C with a refused queue"]
+)
 TAG_BYTES = {0: 0, 4: 0, 24: 20, 512: 20}
 BOTH = pytest.mark.parametrize("kernels", [native, reference], ids=["C", "NumPy"])
 
@@ -86,7 +89,7 @@ def test_just_the_intact_chunks_pass(path, size, tail, wanted, offset, direct, f
                 assert not passed or np.array_equal(buffer, rows[chunk, :size])
 
 
-@pytest.mark.parametrize(("kernels", "queue"), WAYS)
+@EACH_WAY
 @pytest.mark.parametrize("step", [1, 2])
 def test_more_chunks_than_one_system_call_takes_between_signals(path, kernels, queue, step):
     rows, tags = stored(0, 1500, 512, 512)
@@ -101,7 +104,7 @@ def test_more_chunks_than_one_system_call_takes_between_signals(path, kernels, q
     assert np.array_equal(buffers, rows[numbers, :512])
 
 
-@pytest.mark.parametrize(("kernels", "queue"), WAYS)
+@EACH_WAY
 def test_a_file_that_fails_costs_only_its_own_chunks(path, kernels, queue):
     rows, tags = stored(0, 4, 512, 512)
     path.write_bytes(rows.tobytes())
