@@ -8,7 +8,7 @@ from actfeed_server.engine.pinned import PinnedStore
 from actfeed_server.memory.chunks import Want
 from actfeed_storage.base.dtypes import Ids
 from actfeed_storage.kernels import loops
-from actfeed_storage.kernels.reference.chunks import MAX_SPAN, Places, sorted_places
+from actfeed_storage.kernels.loops import MAX_SPAN, Places, sorted_places
 from actfeed_storage.order.rows import Batches
 
 __all__ = ["ChunkPlan", "Listing", "Places"]

@@ -3,7 +3,9 @@
 import importlib.util
 
 from actfeed_storage.kernels.reference.bits import Bits
+from actfeed_storage.kernels.reference.chunks import MAX_SPAN, Places, sorted_places
 from actfeed_storage.kernels.reference.gather import Rows
+from actfeed_storage.kernels.reference.permutations import TABLE_SIZE
 from actfeed_storage.kernels.reference.read import Chunks
 
 # An extension that is there and fails to load is an error, and not a reason to run slowly.
@@ -38,9 +40,12 @@ else:
 
 __all__ = [
     "COMPILED",
+    "MAX_SPAN",
+    "TABLE_SIZE",
     "UNCOMPILED_NOTE",
     "Bits",
     "Chunks",
+    "Places",
     "Rows",
     "deal_runs",
     "gather",
@@ -53,4 +58,5 @@ __all__ = [
     "read_chunks",
     "select_bits",
     "send",
+    "sorted_places",
 ]

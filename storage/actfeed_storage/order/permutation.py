@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from actfeed_storage.base.dtypes import Ids
 from actfeed_storage.kernels import loops
 from actfeed_storage.kernels.hashing import GOLDEN, mix_one
-from actfeed_storage.kernels.reference.permutations import TABLE_SIZE
+from actfeed_storage.kernels.loops import TABLE_SIZE
 from actfeed_storage.order.runs import expand_runs
 
 
