@@ -24,7 +24,9 @@ Task = Callable[[], None]
 OnRead = Callable[[int, int, float], None]
 """Hears of each read's chunks, bytes and seconds, on the thread that made it."""
 
-_FLIGHT_BYTES = 96 << 20  # Being read into the cache, over all workers.
+_FLIGHT_BYTES = 96 << 20  # Being read into the cache, over all workers, until reads prove quick.
+# If the disk then slows, progress and a revoked lease's memory wait for all that is in flight.
+_MOST_FLIGHT_BYTES = 256 << 20
 # A task costs Python the same whatever its size, so tasks grow while reads are quick.
 _MOST_TASK_BYTES, _TASK_SECONDS = 64 << 20, 0.5
 _TASK_CHUNKS = 1024
@@ -131,17 +133,21 @@ class Loader:
         """Write rows `ids` to `out`, past the cache."""
         self.wait(self.start(self.row_tasks([(reader, out)], ids), id(caller)), caller)
 
-    def chunk_tasks(self, reader: ChunkReader, want: Want, pinned: Pinned) -> list[Task]:
-        """Tasks that read into the cache the leased chunks that it lacks."""
+    def chunk_tasks(
+        self, reader: ChunkReader, want: Want, pinned: Pinned, ended: Callable[[], bool]
+    ) -> list[Task]:
+        """Tasks that read into the cache the leased chunks that it lacks, until the lease ends."""
         with pinned.pool.loaded:
             unready = pinned.pool.unready(pinned.slots)
         chunks, slots, limits = want.chunks[unready], pinned.slots[unready], self._limits
         quick = min(_MOST_TASK_BYTES, int(self._rate * _TASK_SECONDS))
+        quick = min(quick, _MOST_FLIGHT_BYTES // limits.workers)
         size = max(limits.task_bytes, quick) // reader.info.chunk_bytes
         size = min(size, len(chunks) // limits.workers)
         size = max(1, min(size, _TASK_CHUNKS))
         parts = (slice(at, at + size) for at in range(0, len(chunks), size))
-        return [functools.partial(self._cache, reader, pinned, chunks[p], slots[p]) for p in parts]
+        cache = functools.partial(self._cache, reader, pinned, ended)
+        return [functools.partial(cache, chunks[p], slots[p]) for p in parts]
 
     def row_tasks(
         self,
@@ -218,7 +224,14 @@ class Loader:
         load.tasks, load.failure = None, load.failure or failure
         load.settle()
 
-    def _cache(self, reader: ChunkReader, pinned: Pinned, chunks: Ids, slots: Ids) -> None:
+    def _cache(
+        self,
+        reader: ChunkReader,
+        pinned: Pinned,
+        ended: Callable[[], bool],
+        chunks: Ids,
+        slots: Ids,
+    ) -> None:
         pool = pinned.pool
         while not self._closed:
             read_bytes = max(_LEAST_READ_BYTES, int(self._rate * _READ_SECONDS))
@@ -239,7 +252,7 @@ class Loader:
                 with pool.loaded:
                     pool.finish(slots[mine], ready=ready)
             self._rate = len(mine) * reader.info.chunk_bytes / seconds
-            if len(mine) == len(slots):
+            if len(mine) == len(slots) or ended():
                 return None
         raise UnavailableError("the stream has ended")
 

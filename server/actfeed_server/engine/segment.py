@@ -110,7 +110,9 @@ class Filler:
                 contents.arrays[name] = functools.partial(
                     _from_chunks, held.pool.rows, listing.batches.ids, shifts, places
                 )
-                tasks += self.loader.chunk_tasks(reader, want, held)
+                tasks += self.loader.chunk_tasks(
+                    reader, want, held, lambda: lease.ended_at is not None
+                )
                 contents.hits += held.hits
             contents.tasks = iter(tasks) if tasks else None
             return self._started(lease, contents)
