@@ -68,6 +68,10 @@ class File(ABC):
         return data[: self.read_version(stat, 0, [data])]
 
 
+FileChunks = tuple[File, Chunks, Stat | None]
+"""Chunks to read from a file, and the version that they must come from, if that matters."""
+
+
 class Files(ABC):
     """The files under a store's root, by keys such as `resid/c/0/0`."""
 
@@ -110,11 +114,11 @@ class Files(ABC):
                 return self.open_anew(key).read_all(limit)
         return self.open_anew(key).read_all(limit)
 
-    def read_together(self, files: Iterable[tuple[File, Chunks]], tail_bytes: int) -> bytes:
+    def read_together(self, files: Iterable[FileChunks], tail_bytes: int) -> bytes:
         """Read uncompressed chunks in few calls, as the kernel `read_chunks` does.
 
-        The result has a byte for each chunk from the first, which is 1 if it arrived intact. Read
-        any others from their `File`, which retries, and says what is wrong.
+        The result has a byte for each chunk from the first, which is 1 if it arrived intact. It
+        may end early. Read any others from their `File`, which retries, and says what is wrong.
         """
         return b""  # Only local files have descriptors for the kernel.
 

@@ -1,5 +1,6 @@
 """The files of a store on a local or network file system."""
 
+import contextlib
 import errno
 import functools
 import itertools
@@ -15,7 +16,15 @@ from actfeed_proto.errors import Error, StorageUnavailableError
 from actfeed_storage.base.dtypes import Bytes
 from actfeed_storage.base.stopwatch import decoding
 from actfeed_storage.io import queues
-from actfeed_storage.io.files import SECTOR, File, FileReplacedError, Files, Stat, skip_bytes
+from actfeed_storage.io.files import (
+    SECTOR,
+    File,
+    FileChunks,
+    FileReplacedError,
+    Files,
+    Stat,
+    skip_bytes,
+)
 from actfeed_storage.io.retries import read_error, retrying
 from actfeed_storage.kernels import loops
 from actfeed_storage.kernels.loops import Chunks
@@ -27,6 +36,8 @@ SETTLED_SECONDS = 2.0
 
 _PROBE_EVERY = 16
 _MOST_FILES = 64
+# The kernel takes up to 800 bytes for each chunk of a call, which no memory budget counts.
+_MOST_CHUNKS = 256
 _MOST_LEVELS = 64
 # Longer would not help: the kernel has already waited for a network file system before it reports
 # a fault, and a bad sector never mends.
@@ -90,17 +101,15 @@ class LocalFiles(Files):
             raise read_error(path, error) from error
         return descriptor
 
-    def read_together(self, files: Iterable[tuple[File, Chunks]], tail_bytes: int) -> bytes:
-        rest, results = cast(Iterator[tuple[_LocalFile, Chunks]], iter(files)), []
-        with queues.borrowed_queue() as queue:
+    def read_together(self, files: Iterable[FileChunks], tail_bytes: int) -> bytes:
+        results: list[bytes] = []
+        # If the queue fails, the result ends early, and so the caller reads the rest.
+        with contextlib.suppress(BrokenPipeError), queues.borrowed_queue() as queue:
             # A call keeps its files open, and any number of threads may be without a queue.
             most = max(1, min(_MOST_FILES, self._most_kept() // queues.QUEUES)) if queue else 1
-            while held := [(file.opened, chunks) for file, chunks in itertools.islice(rest, most)]:
-                asked = [(*opened.descriptors(chunks), chunks) for opened, chunks in held]
-                good, seconds = loops.read_chunks(asked, tail_bytes, queue)
-                decoding.add(seconds)
-                results.append(good)
-                del held
+            for parts in _calls(files, most):
+                results += _read_parts(parts, tail_bytes, queue)
+                del parts
         return b"".join(results)
 
     def _most_kept(self) -> int:
@@ -167,10 +176,29 @@ class _Opened:
     def stat(self) -> Stat:
         return _stat(os.fstat(self._buffered.number))
 
-    def descriptors(self, chunks: Chunks) -> tuple[int, int]:
+    def descriptors(self, chunks: Chunks, tail_bytes: int) -> tuple[int, int]:
         """As `read_chunks` takes them."""
-        direct = self._direct_descriptor(int(chunks.offsets[0])) if len(chunks.offsets) else None
+        offset, direct = int(chunks.offsets[0]), None
+        # Chunks off the sectors always end up in the page cache. If the policy looked at those, it
+        # would take the whole store to be there.
+        if (offset | len(chunks.buffers[0]) | tail_bytes) % SECTOR == 0:
+            direct = self._direct_descriptor(offset)
         return self._buffered.number, direct.number if direct else -1
+
+    def is_version(self, stat: Stat) -> bool:
+        try:
+            return self.stat() == stat
+        except OSError:
+            return False
+
+    def check_sectors(self, offset: int, buffer: Bytes) -> None:
+        """Repeat a failed direct read, since `read_chunks` does not say why one fails."""
+        if self._policy.enabled and (offset | len(buffer) | buffer.ctypes.data) % SECTOR == 0:
+            try:
+                os.preadv(self._direct[0].number, [buffer.data], offset)
+            except OSError as error:
+                if error.errno == errno.EINVAL:
+                    self._policy.enabled = False  # The disk has larger sectors.
 
     def _direct_descriptor(self, offset: int) -> Descriptor | None:
         """One that bypasses the page cache, if a read at `offset` should and can."""
@@ -259,6 +287,41 @@ class _LocalFile(File):
             raise
         self._gave_up = False
         return result
+
+
+_Part = tuple[_Opened, Chunks, Stat | None]
+
+
+def _calls(files: Iterable[FileChunks], most_files: int) -> Iterator[list[_Part]]:
+    """What each call of the kernel reads. A file is let go once its last call has been made."""
+    parts: list[_Part] = []
+    room = _MOST_CHUNKS
+    for file, (offsets, buffers, tags), stat in files:
+        start = 0
+        while start < len(offsets):
+            cut = slice(start, min(start + room, len(offsets)))
+            chunks = Chunks(offsets[cut], buffers[cut], tags[cut])
+            parts.append((cast(_LocalFile, file).opened, chunks, stat))
+            start, room = cut.stop, room - (cut.stop - start)
+            if not room or len(parts) == most_files:
+                yield parts
+                parts, room = [], _MOST_CHUNKS
+        del file
+    if parts:
+        yield parts
+
+
+def _read_parts(parts: list[_Part], tail_bytes: int, queue: int) -> Iterator[bytes]:
+    asked = [(*opened.descriptors(chunks, tail_bytes), chunks) for opened, chunks, _ in parts]
+    good, seconds = loops.read_chunks(asked, tail_bytes, queue)
+    decoding.add(seconds)
+    start = 0
+    for (opened, chunks, stat), (_, direct, _) in zip(parts, asked, strict=True):
+        own = good[start : (start := start + len(chunks.offsets))]
+        if direct >= 0 and (failed := own.find(0)) >= 0:
+            opened.check_sectors(int(chunks.offsets[failed]), chunks.buffers[failed])
+        # After a fault another thread may have opened the path again, and found another file.
+        yield own if stat is None or opened.is_version(stat) else bytes(len(own))
 
 
 def _read_fully(descriptor: int, offset: int, buffers: Sequence[Bytes]) -> int:

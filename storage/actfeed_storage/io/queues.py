@@ -32,6 +32,10 @@ class _Queues:
             self._unmade -= 1
         return loops.new_queue()
 
+    def replace_one(self) -> None:
+        with self._lock:
+            self._unmade += 1
+
 
 _queues = _Queues()
 os.register_at_fork(after_in_child=_queues.forget)
@@ -45,6 +49,7 @@ def borrowed_queue() -> Iterator[int]:
         yield queue
     except BrokenPipeError:
         queue = 0  # It has ended, and its number may come to mean another.
+        _queues.replace_one()
         raise
     finally:
         if queue:

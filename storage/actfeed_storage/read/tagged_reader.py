@@ -9,7 +9,7 @@ import numpy as np
 from actfeed_storage.base.dtypes import Bytes
 from actfeed_storage.base.stopwatch import decoding
 from actfeed_storage.format.layout import MAGIC, TRAILER, Layout
-from actfeed_storage.io.files import File, Files, places_left, sector_aligned
+from actfeed_storage.io.files import File, FileChunks, Files, places_left, sector_aligned
 from actfeed_storage.kernels.loops import Chunks
 from actfeed_storage.read.chunks import BadChunkError, ChunkReader
 
@@ -36,22 +36,20 @@ class TaggedReader(ChunkReader):
     def read(self, chunks: Sequence[int], buffers: Sequence[Bytes]) -> int:
         layout = self._layout
         good = self._files.read_together(self._by_shard(chunks, buffers), layout.trailer_bytes)
-        left, total = places_left(good, len(chunks)), len(good) * layout.stride
+        left, total = places_left(good, len(chunks)), good.count(1) * layout.stride
         for at in range(0, len(left), _BATCH_CHUNKS):
             batch = left[at : at + _BATCH_CHUNKS]
             total += self._read_batch([chunks[i] for i in batch], [buffers[i] for i in batch])
         return total
 
-    def _by_shard(
-        self, chunks: Sequence[int], buffers: Sequence[Bytes]
-    ) -> Iterator[tuple[File, Chunks]]:
+    def _by_shard(self, chunks: Sequence[int], buffers: Sequence[Bytes]) -> Iterator[FileChunks]:
         layout, numbers = self._layout, np.array(chunks, np.int64)
         offsets = numbers % layout.shard_chunks * layout.stride
         tags, start = layout.tags(numbers, self.rows), 0
         while start < len(chunks):
             end = (chunks[start] // layout.shard_chunks + 1) * layout.shard_chunks
             part = slice(start, bisect.bisect_left(chunks, end, start))
-            yield self._open(chunks[start]), Chunks(offsets[part], buffers[part], tags[part])
+            yield self._open(chunks[start]), Chunks(offsets[part], buffers[part], tags[part]), None
             start = part.stop
 
     def _read_batch(self, chunks: Sequence[int], buffers: Sequence[Bytes]) -> int:

@@ -1,6 +1,7 @@
 """Reads made together give what reads made one by one would, whatever the kernel allows."""
 
 import contextlib
+import errno
 import fcntl
 import mmap
 import os
@@ -15,6 +16,7 @@ from actfeed_proto.errors import CorruptDataError
 from actfeed_storage.io import local_files, queues
 from actfeed_storage.io.files import close_idle_files
 from actfeed_storage.kernels import loops
+from actfeed_storage.kernels.reference import read as reference
 from actfeed_storage.read.opening import ReadOptions, open_store
 from tests.storage.zarrs import open_reader, read_chunks, write_array
 from tests.support import rows_for, write_store
@@ -139,7 +141,7 @@ def test_reads_under_way_hold_few_files(cold, monkeypatch, allowed, queue_free, 
     def each_file():
         for shard in range(100):
             held.append(len(os.listdir("/proc/self/fd")) - before)
-            yield files.open_anew(f"x/c/{shard}/0"), chunks
+            yield files.open_anew(f"x/c/{shard}/0"), chunks, None
 
     with queues_left(int(queue_free)):
         assert files.read_together(each_file(), 0) == b"\1" * 100
@@ -171,3 +173,89 @@ def test_a_direct_read_stays_with_the_file_that_was_opened(cold, tmp_path):
     opened = [n for n in os.listdir("/proc/self/fd") if os.path.exists(f"/proc/self/fd/{n}")]
     ours = [int(n) for n in opened if os.readlink(f"/proc/self/fd/{n}").startswith(str(shard))]
     assert any(fcntl.fcntl(number, fcntl.F_GETFL) & os.O_DIRECT for number in ours)
+
+
+def test_chunks_off_the_sectors_have_no_say_in_bypassing_the_page_cache(tmp_path, monkeypatch):
+    """They are always cached, so a probe of one would turn direct reads off for the whole store."""
+    path = write_store(tmp_path / "narrow", 8, 4, chunk_rows=1, shard_rows=4)
+    ours = open_store(path, ReadOptions(direct_io=True)).reader("x")
+    _, theirs = foreign(tmp_path / "checked", None, True)
+    monkeypatch.delattr(local_files._DirectPolicy, "use_direct")
+    for reader in (ours, theirs):
+        read_chunks(reader, range(8))
+
+
+def test_a_disk_with_larger_sectors_is_asked_once(tmp_path, monkeypatch, cold):
+    values, reader = foreign(tmp_path / "theirs", (32, 128), False)
+    read_chunks(reader, [0])  # The index.
+    refused, real = [], os.preadv
+
+    def preadv(descriptor, buffers, offset):
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
+            refused.append(offset)
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real(descriptor, buffers, offset)
+
+    monkeypatch.setattr(os, "preadv", preadv)
+    monkeypatch.setattr(loops, "read_chunks", reference.read_chunks)
+    for is_first in (True, False):
+        refused.clear()
+        data = aligned(2, values[0].nbytes)
+        assert reader.read([1, 2], list(data)) == data.nbytes
+        assert data.tobytes() == values[[1, 2]].tobytes()
+        assert bool(refused) == is_first
+
+
+def test_reads_that_fail_are_not_counted(cold, monkeypatch):
+    def fail(files, *_):
+        return bytes(sum(len(chunks.offsets) for *_, chunks in files)), 0.0
+
+    monkeypatch.setattr(loops, "read_chunks", fail)
+    cold[1](SCATTERED)
+
+
+def test_more_files_than_are_kept_are_each_opened_once(tmp_path, monkeypatch):
+    values, reader = foreign(tmp_path / "s", None, False)
+    opened, real = [], local_files.LocalFiles._open
+    monkeypatch.setattr(local_files.LocalFiles, "_most_kept", lambda _: 4)
+    monkeypatch.setattr(local_files.LocalFiles, "_open", lambda *a: opened.append(1) or real(*a))
+    assert read_chunks(reader, range(24))[0].tobytes() == values.tobytes()
+    assert len(opened) == 24
+
+
+def test_chunks_of_another_version_of_a_file_do_not_count_as_arrived(tmp_path):
+    (tmp_path / "f").write_bytes(bytes(PAGE))
+    files = local_files.LocalFiles(tmp_path)
+    file = files.open_anew("f")
+    chunks = loops.Chunks(np.array([0]), list(aligned(1, PAGE)), np.empty((1, 0), np.uint8))
+    versions = file.stat()._replace(stamp="earlier"), file.stat()
+    assert files.read_together([(file, chunks, stat) for stat in versions], 0) == b"\0\1"
+
+
+@pytest.mark.parametrize("good_calls", [0, 1])
+def test_a_queue_that_fails_is_replaced_and_loses_no_chunk(tmp_path, cold, monkeypatch, good_calls):
+    values, theirs = foreign(tmp_path / "theirs", None, False)
+    made, left = [], [good_calls]
+
+    def failing(*arguments):
+        if not left[0]:
+            left[0] = good_calls
+            raise BrokenPipeError
+        left[0] -= 1
+        return reference.read_chunks(*arguments)
+
+    monkeypatch.setattr(queues, "_queues", queues._Queues())
+    monkeypatch.setattr(local_files, "_MOST_FILES", 4)
+    monkeypatch.setattr(loops, "new_queue", lambda: made.append(1) or len(made))
+    monkeypatch.setattr(loops, "read_chunks", failing)
+    cold[1](SCATTERED)
+    for _ in range(queues.QUEUES):
+        assert read_chunks(theirs, range(24))[0].tobytes() == values.tobytes()
+    assert len(made) == queues.QUEUES + 1
+
+
+def test_a_call_takes_a_bounded_number_of_chunks(tmp_path, calls):
+    path = write_store(tmp_path / "s", 700, 4, chunk_rows=1, shard_rows=600)
+    rows, _ = read_chunks(open_store(path).reader("x"), range(700))
+    assert rows.tobytes() == rows_for(range(700), 4).tobytes()
+    assert calls == [256, 256, 188]

@@ -123,8 +123,9 @@ static int read_through_queue(Reading *reading, aio_context_t queue) {
         long ended = syscall(SYS_io_getevents, queue, (running + 1) / 2, running, events, NULL);
         if (ended < 0 && errno != EINTR) {
             int failure = errno;
-            syscall(SYS_io_destroy,
-                    queue); /* Waits for the reads, lest they outlive the buffers. */
+            /* This waits for the reads. Any that went on would overwrite other rows later. */
+            if (syscall(SYS_io_destroy, queue))
+                Py_FatalError("reads cannot be stopped; allow the system call io_destroy");
             return failure;
         }
         for (long at = 0; at < ended; at++, running--)

@@ -33,7 +33,7 @@ def read_chunks(
     must start with its crc32c and then its tag. A read that fails is not repeated or explained.
 
     `queue` is 0 or from `new_queue`, and serves one call at a time. If the queue itself fails, it
-    is gone, and the error is a `BrokenPipeError`.
+    is gone, none of its reads is still running, and the error is a `BrokenPipeError`.
     """
     if not 0 <= tail_bytes <= _MOST_TAIL_BYTES:
         raise ValueError(f"a tail has at most {_MOST_TAIL_BYTES} bytes")

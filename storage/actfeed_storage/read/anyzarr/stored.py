@@ -1,6 +1,7 @@
 """Fetches an array's stored chunks, from files of their own or from shards, in few reads."""
 
 import contextlib
+import itertools
 import math
 from abc import abstractmethod
 from collections import defaultdict
@@ -13,7 +14,7 @@ import numpy as np
 
 from actfeed_storage.base.dtypes import DTYPES, Bytes, Ids
 from actfeed_storage.base.stopwatch import decoding
-from actfeed_storage.io.files import SECTOR, File, FileReplacedError, Files, Stat
+from actfeed_storage.io.files import SECTOR, File, FileChunks, FileReplacedError, Files, Stat
 from actfeed_storage.kernels.loops import Chunks
 from actfeed_storage.read.anyzarr.byte_codecs import CHECKSUM_BYTES
 from actfeed_storage.read.anyzarr.faults import Damage
@@ -143,23 +144,25 @@ class StoredReader(ChunkReader):
     def _fetch_together(self, by_file: dict[Shape, list[tuple[int, Tile]]]) -> int:
         """Read in few calls, and remove the files that gave all of their tiles without a fault."""
         tail = 0 if self.direct else CHECKSUM_BYTES
-        asked: list[tuple[Shape, Stat, int]] = []
+        asked: list[tuple[Shape, int]] = []
 
-        def files() -> Iterator[tuple[File, Chunks]]:
+        def files() -> Iterator[FileChunks]:
             for shard, slots in by_file.items():
                 with contextlib.suppress(FileNotFoundError, FileReplacedError, Damage):
                     file = self.files.open(self.array.file_key(shard), self.version(shard))
                     stat, offsets, nbytes = self._offsets(file, shard, slots, tail)
                     targets = [tile.target for _, tile in slots]
-                    asked.append((shard, stat, nbytes + sum(len(t) + tail for t in targets)))
-                    yield file, Chunks(offsets, targets, np.empty((len(targets), 0), np.uint8))
+                    asked.append((shard, nbytes))
+                    yield file, Chunks(offsets, targets, np.empty((len(slots), 0), np.uint8)), stat
 
         good, start, total = self.files.read_together(files(), tail), 0, 0
-        for shard, stat, nbytes in asked:
-            stop = start + len(by_file[shard])
-            if 0 not in good[start:stop] and self._is_unchanged(shard, stat):
+        for shard, index_bytes in asked:
+            slots = by_file[shard]
+            arrived = list(itertools.compress(slots, good[start : start + len(slots)]))
+            if len(arrived) == len(slots):
                 del by_file[shard]
-            start, total = stop, total + nbytes
+            total += index_bytes + sum(len(tile.target) + tail for _, tile in arrived)
+            start += len(slots)
         return total
 
     def _offsets(
@@ -178,13 +181,6 @@ class StoredReader(ChunkReader):
             raise Damage("is absent or out of place")
         starts = [offset + tile.skip for (offset, _), (_, tile) in zip(entries, slots, strict=True)]
         return stat, np.array(starts, np.int64), nbytes
-
-    def _is_unchanged(self, shard: Shape, stat: Stat) -> bool:
-        """After a fault another thread may have opened the path again, and found another file."""
-        try:
-            return self.files.open(self.array.file_key(shard), self.version(shard)).stat() == stat
-        except FileNotFoundError:
-            return False
 
     def _fetch_file(self, shard: Shape, slots: list[tuple[int, Tile]]) -> int:
         key = self.array.file_key(shard)
