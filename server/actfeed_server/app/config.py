@@ -148,7 +148,7 @@ _KEYS: _Parsers = {
 def load_options(flags: Mapping[str, object], environ: Mapping[str, str]) -> dict[str, Any]:
     """The checked value of each key that was set. `flags` has None for a flag not given."""
     given = _variables(environ, [*_KEYS, "config"])
-    ours = [n for n, v in environ.items() if not _NOT_SETTINGS.fullmatch(f"{n}={v}")]
+    ours = _without_others(environ)
     known = [_PREFIX + key.upper() for key in [*_KEYS, "config"]]
     refuse_unknown((n for n in ours if n.startswith(_PREFIX)), known, "variable", "the environment")
     for key, value in flags.items():
@@ -205,10 +205,15 @@ def read_options_from(environ: Mapping[str, str]) -> ReadOptions:
     return _read_options({key: _KEYS[key](value) for key, value in given.items()})
 
 
+def _without_others(environ: Mapping[str, str]) -> dict[str, str]:
+    return {n: v for n, v in environ.items() if not _NOT_SETTINGS.fullmatch(f"{n}={v}")}
+
+
 def _variables(environ: Mapping[str, str], keys: list[str]) -> dict[str, _Given]:
     """An empty variable counts as unset, since that is what a template leaves."""
     names = {key: _PREFIX + key.upper() for key in keys}
-    given = {key: _Given(environ[name], name) for key, name in names.items() if environ.get(name)}
+    ours = _without_others(environ)
+    given = {key: _Given(ours[name], name) for key, name in names.items() if ours.get(name)}
     if stores := given.get("stores"):
         try:
             given["stores"] = stores._replace(value=shlex.split(stores.value))

@@ -140,3 +140,7 @@ def test_the_bulk_port_is_a_number_or_off(tmp_path):
     for wrong in ("65536", "host:7443"):
         with pytest.raises(InvalidArgumentError, match=r"--bulk-port .* 'off', or a port"):
             settings("s", bulk_port=wrong)
+
+
+def test_a_kubernetes_service_named_like_a_setting_sets_nothing():
+    assert load_options({}, {"ACTFEED_BULK_PORT": "tcp://127.0.0.1:7443"}) == {}
