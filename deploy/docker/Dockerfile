@@ -13,8 +13,8 @@ RUN useradd --uid 10001 --user-group --no-create-home actfeed \
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 ENV PATH=/opt/actfeed/bin:$PATH XDG_CACHE_HOME=/var/cache
-# The last is for --bulk-port, which a daemon without TLS needs to send rows over plain TCP.
+# Without TLS, set ACTFEED_BULK_PORT=7443 and publish that port too, to send rows over plain TCP.
 EXPOSE 7440 7441 7443
 ENTRYPOINT ["actfeed"]
 # The daemon refuses these addresses until it is given credentials, or --insecure.
-CMD ["serve", "/data", "--listen", "0.0.0.0:7440", "--metrics", "0.0.0.0:7441", "--bulk-port", "7443"]
+CMD ["serve", "/data", "--listen", "0.0.0.0:7440", "--metrics", "0.0.0.0:7441"]
