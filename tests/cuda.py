@@ -30,6 +30,7 @@ class FakeCuda:
         self.stale = False
         """Whether the GPU goes on seeing what it first saw in a registered region."""
         self._first_seen = {}
+        self._copying = set()
         self._thread = threading.local()
         self._lock = threading.RLock()
         real_to = torch.Tensor.to
@@ -66,10 +67,12 @@ class FakeCuda:
     def cudaHostUnregister(self, address):
         with self._called():
             size, inode = self.live[address]
+            copying = any(address <= at < address + size for at in self._copying)
             self._require(_mapping(address)[1] == inode, "unmapped while registered")
             self._require(is_resident(address, size), "pages removed while registered")
-            self._require(not vars(self._thread).get("copies"), "unregistered during a copy")
+            self._require(not copying, "unregistered during a copy")
             if not self.unregisters:
+                self._thread.error = True
                 return 1
             del self.live[address]
             return 0
@@ -77,6 +80,7 @@ class FakeCuda:
     def synchronize(self):
         with self._called():
             for address, sent in vars(self._thread).pop("copies", []):
+                self._copying.discard(address)
                 self._require(ctypes.string_at(address, len(sent)) == sent, "reused during a copy")
 
     def still_mapped(self):
@@ -89,6 +93,7 @@ class FakeCuda:
                 self.direct_copies += 1
                 sent = ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
                 vars(self._thread).setdefault("copies", []).append((tensor.data_ptr(), sent))
+                self._copying.add(tensor.data_ptr())
                 if self.stale:
                     return self._first_seen.setdefault(tensor.data_ptr(), tensor.clone())
             return tensor.clone()

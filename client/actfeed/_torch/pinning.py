@@ -1,7 +1,9 @@
 """Registers the memory that parcels arrive in with CUDA, so that the host never copies them."""
 
+import contextlib
 import functools
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -38,13 +40,12 @@ class CudaPinner:
         return functools.partial(self._unpin, memory)
 
     def _unpin(self, memory: Bytes) -> None:
-        # Not on a new thread, which Python may refuse to start while it exits.
-        with torch.cuda.device(self._device):
-            code = int(torch.cuda.cudart().cudaHostUnregister(memory.ctypes.data))
-        if code:
+        unpinned = False
+        with contextlib.suppress(RuntimeError):  # Python starts no thread while it exits.
+            unpinned = not sys.is_finalizing() and self._apart(lambda: _unregister(memory))
+        if not unpinned:
             # New memory at this address would pass for pinned, and the GPU would read the old.
             _never_freed.append(memory)
-            self._give_up(f"cudaHostUnregister: {torch.cuda.CudaError(code)}")
 
     def _check_pattern(self) -> None:
         """The GPU must see what is written after registering, each time that it is written."""
@@ -102,6 +103,11 @@ def _register(memory: Bytes) -> None:
         raise RuntimeError(
             f"cudaHostRegister of {memory.nbytes:,} bytes: {torch.cuda.CudaError(code)}"
         )
+
+
+def _unregister(memory: Bytes) -> None:
+    if code := int(torch.cuda.cudart().cudaHostUnregister(memory.ctypes.data)):
+        raise RuntimeError(f"cudaHostUnregister: {torch.cuda.CudaError(code)}")
 
 
 _never_freed: list[Bytes] = []
