@@ -72,7 +72,9 @@ def bind_bulk(listen: str, port: int, stack: ExitStack) -> list[socket.socket]:
     """A listener at each address of the host in `listen`, all on one port."""
     host, listeners = split_address(listen, "--listen")[0], list[socket.socket]()
     try:
-        for family, target in sorted(set(_resolved(host, 0))):
+        # gRPC takes this wildcard to mean both families, and a feed may call by either.
+        both = host == "0.0.0.0" and socket.has_dualstack_ipv6()
+        for family, target in sorted(set(_resolved("::" if both else host, 0))):
             try:
                 listener = socket.create_server(
                     (target[0], port, *target[2:]),

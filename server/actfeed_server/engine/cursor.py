@@ -1,5 +1,6 @@
 """A cursor: one stream's way through its job's segments, a parcel at a time."""
 
+import threading
 import time
 from collections.abc import Callable
 
@@ -117,6 +118,7 @@ class StreamParcel(Parcel):
         super().__init__(cursor.job.feed.pinned.outputs, ids, own.item_rows)
         self.start, self.sizes, self.item_counts = start, own.sizes, own.item_counts
         self.gather_seconds = 0.0
+        self._counting = threading.Lock()  # Several threads may `send` at once.
         self._entries = own.entries
         self._cursor = cursor
         self._lease = segment.lease
@@ -166,7 +168,8 @@ class StreamParcel(Parcel):
             )
         finally:
             budget.exit(lease)
-        self.gather_seconds += gathering
+        with self._counting:
+            self.gather_seconds += gathering
         return sent
 
     def take(self, name: str, rows: slice, out: Bytes) -> None:

@@ -25,7 +25,8 @@ class Connections:
     """A stream's connections. The list only grows, until the stream ends."""
 
     sockets: list[socket.socket] = field(default_factory=list)
-    first: threading.Event = field(default_factory=threading.Event)
+    settled: threading.Event = field(default_factory=threading.Event)
+    """Set once the first has come, or the client has given up."""
 
 
 @dataclass
@@ -99,10 +100,11 @@ class BulkServer:
 
     def _turn_away_overdue(self) -> float | None:
         """Returns the seconds until the next stranger is due. A newcomer unseats the oldest."""
+        most = max(_FEWEST_STRANGERS, self._limits.streams * bulk.MOST_CONNECTIONS)
         while self._strangers:
             oldest, stranger = next(iter(self._strangers.items()))
             left = stranger.due - time.monotonic()
-            if left > 0 and len(self._strangers) <= max(_FEWEST_STRANGERS, self._limits.streams):
+            if left > 0 and len(self._strangers) <= most:
                 return left
             self._forget(oldest)
             self._refuse(oldest)
@@ -148,7 +150,7 @@ class BulkServer:
             if connections := self._tickets.pop(ticket, None):
                 connection.send(bulk.ADMITTED)
                 connections.sockets.append(connection)
-                connections.first.set()
+                connections.settled.set()
                 return True
         return False
 

@@ -16,6 +16,7 @@ from actfeed_proto.errors import Error, UnavailableError
 from actfeed_proto.status import IdleError
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_proto.wire import HEARTBEAT_SECONDS
+from actfeed_server.rpc.inbox import Inbox
 
 logger = logging.getLogger(__name__)
 
@@ -32,8 +33,11 @@ class CallEndedError(Exception):
 class Call:
     """`stack` holds what the work takes, and closes once its last reply is sent."""
 
-    def __init__(self, context: grpc.ServicerContext, *, heartbeats: bool = True) -> None:
+    def __init__(
+        self, context: grpc.ServicerContext, raw: Iterator[bytes], *, heartbeats: bool = True
+    ) -> None:
         self.context = context
+        self.inbox = Inbox(raw)
         self.stack = ExitStack()
         self.resting_since = math.inf
         """When a stream spent its last credit. It is infinity while the client is owed anything."""
@@ -66,11 +70,11 @@ class Call:
             self._sending_since = math.inf
             del message
 
-    def receive(self, requests: Iterator[bytes], seconds: float, late: Error) -> bytes | None:
+    def receive(self, seconds: float, late: Error) -> bytes | None:
         """The client's next request, if any. After `seconds` the call fails with `late`."""
         self._request_due = time.monotonic() + seconds, late
         try:
-            return next(requests, None)
+            return next(self.inbox, None)
         finally:
             self._request_due = None
 
@@ -163,17 +167,19 @@ class Call:
             self._heartbeat_seconds = min(max(HEARTBEAT_SECONDS, paced), _MOST_HEARTBEAT_SECONDS)
 
     def _work(self, work: Callable[["Call"], None]) -> None:
-        with self.stack:
-            try:
-                work(self)
-                self.wait_sent()
-                self._outbox.put(None)
-            except (CallEndedError, grpc.RpcError):
-                self._outbox.put(None)
-            except Exception as error:
-                self._outbox.put(typed(error))
-                with contextlib.suppress(CallEndedError):
-                    self.wait_sent()  # The replies ahead of the error still need `stack`.
+        """The call ends after `stack` has closed, so the client's next one finds its room free."""
+        failure = None
+        try:
+            with self.stack, contextlib.suppress(CallEndedError):
+                try:
+                    work(self)
+                except (CallEndedError, grpc.RpcError):
+                    return
+                except Exception as error:
+                    failure = typed(error)
+                self.wait_sent()  # Even the replies ahead of an error still need `stack`.
+        finally:
+            self._outbox.put(failure)
 
     def _end(self) -> None:
         with self._sent:

@@ -35,9 +35,8 @@ def parsed(kind: type[M], data: bytes | None) -> M:
 class Requests:
     """The requests of one call. The first, and the latest of the rest, count against the budget."""
 
-    def __init__(self, call: Call, raw: Iterator[bytes], engine: Engine) -> None:
+    def __init__(self, call: Call, engine: Engine) -> None:
         self._call = call
-        self._raw = raw
         self._engine = engine
         self._limits = engine.limits
         self._latest = call.stack.enter_context(ExitStack())
@@ -81,7 +80,7 @@ class Requests:
 
     def _receive(self, seconds: float, late: Error, holder: ExitStack) -> bytes | None:
         self._latest.close()
-        data = self._call.receive(self._raw, seconds, late)
+        data = self._call.receive(seconds, late)
         if data and len(data) > _FREE_BYTES:
             # As it came, and as it is parsed.
             holder.callback(self._engine.reserve(2 * len(data), "the request").release)

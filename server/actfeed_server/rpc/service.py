@@ -116,7 +116,7 @@ class Service:
     def _handle(
         self, method: str, raw: Iterator[bytes], context: grpc.ServicerContext
     ) -> Iterator[bytes]:
-        call = Call(context, heartbeats=method not in _ONE_REPLY)
+        call = Call(context, raw, heartbeats=method not in _ONE_REPLY)
         metadata = dict(context.invocation_metadata())
         opened = OpenCall(method, call, context.peer(), str(metadata.get("authorization", "")))
         try:
@@ -126,7 +126,7 @@ class Service:
             call.stack.callback(self._count_ended)
             call.stack.callback(leave)
             try:
-                yield from call.run(lambda _: self._work(opened, raw))
+                yield from call.run(lambda _: self._work(opened))
             finally:
                 leave()
         except Error as error:
@@ -136,9 +136,9 @@ class Service:
     def _count_ended(self) -> None:
         self.ended_calls += 1
 
-    def _work(self, opened: OpenCall, raw: Iterator[bytes]) -> None:
+    def _work(self, opened: OpenCall) -> None:
         call = opened.call
-        requests = Requests(call, raw, self._engine)
+        requests = Requests(call, self._engine)
         if opened.method == "ListStores":
             requests.first(pb.ListStoresRequest)
             stores = self._visible(self._authorize(opened))

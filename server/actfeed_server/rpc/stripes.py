@@ -13,7 +13,7 @@ from actfeed_proto.errors import UnavailableError
 from actfeed_server.engine.cursor import StreamParcel
 from actfeed_server.engine.sizing import LEAST_STRIPE_BYTES, StreamBuffers
 from actfeed_server.rpc.bulk import Connections
-from actfeed_server.rpc.call import Call
+from actfeed_server.rpc.call import Call, CallEndedError
 
 _TURN_SECONDS = 0.1
 """The longest that a client can keep a lease entered, or a thread that streams share."""
@@ -44,8 +44,12 @@ class _Connection:
         self._pending = memoryview(STRIPE.pack(number, size, start, stop))
         self._start, self._stop = start, stop
 
-    def write(self, parcel: StreamParcel) -> None:
-        """Write what the connection takes in one turn, short of reading the storage."""
+    def write(self, parcel: StreamParcel) -> float:
+        """Write what the connection takes in one turn, short of reading the storage.
+
+        Returns the seconds that it took.
+        """
+        began = time.perf_counter()
         try:
             if self._pending:
                 self._pending = self._pending[self.socket.send(self._pending) :]
@@ -60,6 +64,7 @@ class _Connection:
             pass
         except OSError as error:
             raise UnavailableError(f"the bulk connection broke: {error.strerror}") from None
+        return time.perf_counter() - began
 
     def read(self, parcel: StreamParcel) -> None:
         """If the rows are not in memory, read some: only once, however slowly they then leave."""
@@ -88,11 +93,17 @@ class Stripes:
         self._connections: list[_Connection] = []
         self._numbers = itertools.count()
         began = time.monotonic()
-        while not arrived.first.wait(_TURN_SECONDS):
+        call.inbox.set_at_end(arrived.settled)
+        while not arrived.settled.wait(_TURN_SECONDS):
             self._check(began, "no bulk connection came")
+        if not arrived.sockets:  # The client could not reach the port, and has said so.
+            raise CallEndedError
 
-    def send(self, parcel: StreamParcel) -> None:
-        """Returns once the kernel has all of the parcel, which must be outside its lease."""
+    def send(self, parcel: StreamParcel) -> float:
+        """Returns once the kernel has all of the parcel, which must be outside its lease.
+
+        The result is the seconds that other threads spent on it meanwhile.
+        """
         for connection in self._arrived.sockets[len(self._connections) :]:
             self._connections.append(_Connection(connection, self._piece_bytes))
         number, size = next(self._numbers), parcel.size
@@ -100,16 +111,17 @@ class Stripes:
         cuts = sorted({parcel.row_start(size * index // count) for index in range(count + 1)})
         for index, (start, stop) in enumerate(itertools.pairwise(cuts)):
             self._connections[index].begin(number, size, start, stop)
-        moved_at = time.monotonic()
+        moved_at, helped = time.monotonic(), 0.0
         while busy := [connection for connection in self._connections if connection.busy]:
             if ready := _writable(busy):
-                self._take_turn(parcel, ready)
+                helped += self._take_turn(parcel, ready)
                 moved_at = time.monotonic()
                 self._call.progress()
             else:
                 self._check(moved_at, "the client read no rows")
+        return helped
 
-    def _take_turn(self, parcel: StreamParcel, ready: list[_Connection]) -> None:
+    def _take_turn(self, parcel: StreamParcel, ready: list[_Connection]) -> float:
         others = [self._senders.submit(connection.write, parcel) for connection in ready[1:]]
         try:
             ready[0].write(parcel)
@@ -120,6 +132,7 @@ class Stripes:
             raise failure
         for connection in ready:
             connection.read(parcel)  # Slow, so it stays off the threads that all streams share.
+        return sum(other.result() for other in others)
 
     def _check(self, since: float, lack: str) -> None:
         self._call.check_open()

@@ -127,10 +127,10 @@ class InBulk(Transport):
             self._meter.gathered(0.0)
         ready = time.perf_counter()
         parcel.wait_outside()
-        self._stripes.send(parcel)
+        helped = self._stripes.send(parcel)
         parcel.release()
         if parcel.reads_storage:  # Until now its client has been waiting for the storage.
             self._meter.gathered(0.0)
-        seconds = time.perf_counter() - ready
+        seconds = time.perf_counter() - ready + helped  # The gathering, too, is of all threads.
         self._meter.sent(header, ready - started, seconds, parcel.gather_seconds)
         self._call.reply(pb.Reply(parcel=header))

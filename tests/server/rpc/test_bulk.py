@@ -189,3 +189,26 @@ def listening():
     """This process's TCP listeners. gRPC's take IPv4 connections on IPv6 sockets."""
     own = [c.laddr for c in psutil.Process().net_connections("tcp") if c.status == "LISTEN"]
     return {(host.removeprefix("::ffff:"), port) for host, port in own}
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+def test_the_ipv4_wildcard_takes_both_families_as_it_does_for_grpc(store):
+    with serve({"acts": store}, listen="0.0.0.0:0", insecure=True) as daemon:
+        for host in ("127.0.0.1", "::1"):
+            try:
+                socket.create_connection((host, int(daemon.address.rpartition(":")[2]))).close()
+            except OSError:
+                pytest.skip(f"gRPC is not at {host} here")
+            with socket.create_connection((host, daemon.bulk.port), timeout=60) as connection:
+                assert len(read(connection, bulk.GREETING_BYTES)) == bulk.GREETING_BYTES
+
+
+def test_every_stream_may_make_all_its_connections_before_it_shows_a_ticket(store):
+    with (
+        serve({"acts": store}, limits=Limits(streams=10)) as daemon,
+        contextlib.ExitStack() as stack,
+    ):
+        offer, _ = stack.enter_context(daemon.bulk.offer(1))
+        first, *_ = [stack.enter_context(connect(offer)) for _ in range(10 * bulk.MOST_CONNECTIONS)]
+        first.sendall(offer.tickets[0])
+        assert first.recv(1) == bulk.ADMITTED
