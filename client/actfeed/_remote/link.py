@@ -57,7 +57,7 @@ class Link:
         self.encrypted = credentials.encrypted
         self._channel = credentials.channel(address, CHANNEL_OPTIONS)
         self._metadata = credentials.metadata()
-        self._patience = patience
+        self.patience = patience
         self._on_progress = on_progress
         self._silent = self._stalled = 0.0
         self._expects_heartbeats = False
@@ -74,8 +74,10 @@ class Link:
         self.cut()
         self._watchdog.join()
 
-    def replies(self, method: str, request: Message | Iterator[Any]) -> Replies:
-        """The replies to one call, without its heartbeats."""
+    def replies(
+        self, method: str, request: Message | Iterator[Any], *, heartbeats: bool = False
+    ) -> Replies:
+        """The replies to one call, with its heartbeats only if they are asked for."""
         opener = self._channel.unary_stream
         if not isinstance(request, Message):
             opener = self._channel.stream_stream  # type: ignore[assignment]
@@ -91,7 +93,7 @@ class Link:
                 owed -= len(data)  # Half a parcel is no answer: it is sent again after a failure.
                 if not _is_no_progress(reply):
                     self._progress(answered=owed <= 0 and not reply.HasField("heartbeat"))
-                if not reply.HasField("heartbeat"):
+                if heartbeats or not reply.HasField("heartbeat"):
                     # The time that the caller takes over a reply is not the daemon's silence.
                     self._expects_heartbeats = False
                     yield reply, data
@@ -103,8 +105,17 @@ class Link:
             call.cancel()
 
     def excuse(self) -> None:
-        """The time since the last progress was this client's doing, not the daemon's."""
+        """The time since the last progress was this client's doing, not the daemon's.
+
+        Raises if the link is cut off.
+        """
+        if self._cut_because:
+            raise UnavailableError(self._cut_because)
         self._stalled = 0.0
+
+    @property
+    def is_cut(self) -> bool:
+        return self._cut_because is not None
 
     @contextlib.contextmanager
     def awaiting_bytes(self) -> Iterator[Callable[[bool], None]]:
@@ -167,10 +178,10 @@ class Link:
             except queue.Empty:
                 self._stalled += _TICK_SECONDS
                 self._silent += _TICK_SECONDS * self._expects_heartbeats
-                if self._silent > self._patience.silent_seconds:
-                    self._cut_because = f"no answer for {self._patience.silent_seconds:g} s"
-                elif self._stalled > self._patience.stalled_seconds:
-                    self._cut_because = f"no progress for {self._patience.stalled_seconds:g} s"
+                if self._silent > self.patience.silent_seconds:
+                    self._cut_because = f"no answer for {self.patience.silent_seconds:g} s"
+                elif self._stalled > self.patience.stalled_seconds:
+                    self._cut_because = f"no progress for {self.patience.stalled_seconds:g} s"
         self._channel.close()
 
 

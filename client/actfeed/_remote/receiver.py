@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, NoReturn
 
 from actfeed._remote.credits import Credits, Demand
 from actfeed._remote.feed import RemoteFeed
-from actfeed._remote.link import Link
+from actfeed._remote.link import Link, Replies
 from actfeed._remote.parcels import item_lengths, output_arrays
 from actfeed._remote.replicas import Stop
 from actfeed._remote.transports import TRANSPORTS, InMessages, OutOfReachError, StreamOptions
-from actfeed_proto.errors import Error, InvalidArgumentError, UnavailableError
+from actfeed_proto.errors import Error, UnavailableError
 from actfeed_proto.status import IdleError
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_storage.base.dtypes import Array, Bytes, Ids
@@ -24,6 +24,8 @@ from actfeed_storage.format.arrays import ROW_ID
 from actfeed_storage.order.rows import WHOLE, Position
 
 logger = logging.getLogger("actfeed")
+
+_ENDING_SECONDS = 2.0
 
 
 @dataclass(eq=False)
@@ -179,7 +181,8 @@ class Receiver:
                 self._stream(link, kind(link, self._options, second_try=second_try))
             except OutOfReachError as error:
                 if second_try and wanted in TRANSPORTS:
-                    raise InvalidArgumentError(str(error)) from None
+                    has_worked = (link.address, wanted) in self._feed.replicas.reached
+                    raise kind.giving_up(str(error), has_worked=has_worked) from None
                 if second_try:
                     logger.info("trying a slower transport: %s", error)
                     out_of_reach.add(kind.name)
@@ -197,25 +200,43 @@ class Receiver:
         transport.ask(start)
         self._retire_ring()
         credits = self._credits = Credits(start, self._demand, self._received)
-        replies = link.replies("Stream", credits.requests())
+        replies = link.replies("Stream", credits.requests(), heartbeats=True)
+        try:
+            self._receive(link, transport, credits, replies)
+        except OutOfReachError:
+            credits.end()
+            _await_end(link, replies)
+            raise
+        finally:
+            replies.close()
+            credits.end()
+            transport.close()
+
+    def _receive(
+        self, link: Link, transport: InMessages, credits: Credits, replies: Replies
+    ) -> NoReturn:
+        rest = (pair for pair in replies if not pair[0].HasField("heartbeat"))
         idle_since = time.perf_counter()
         try:
             for reply, first in replies:
                 if reply.HasField("parcel"):
-                    data = transport.data(reply.parcel, first, replies)
+                    data = transport.data(reply.parcel, first, rest)
                     self._tally.transport = transport.name
+                    self._feed.replicas.reached.add((link.address, transport.name))
                     self._deliver(reply.parcel, data, max(idle_since, credits.asked_at()))
                     del data
                     idle_since = time.perf_counter()
                 elif reply.warning:
                     self._queue.put(reply.warning)
+                elif reply.heartbeat.stalled:
+                    transport.on_stall()
                 elif reply.HasField("ring") or reply.HasField("bulk"):
                     transport.accept(reply, credits)
-            raise UnavailableError("the daemon ended the stream")
+        except UnavailableError as error:
+            raise transport.blame(error) from None
         finally:
-            replies.close()
-            credits.end()
-            transport.close()
+            rest.close()
+        raise UnavailableError("the daemon ended the stream")
 
     def _deliver(self, parcel: pb.Parcel, data: Bytes, began: float) -> None:
         if (parcel.epoch, parcel.batch) != self._next:
@@ -252,6 +273,19 @@ class Receiver:
         if credits and (ring := credits.ring):
             credits.ring = None  # gRPC may hold the requests until the next garbage collection.
             ring.retire()
+
+
+def _await_end(link: Link, replies: Replies) -> None:
+    """Until a stream has ended, it counts against the daemon's limits and the next one's buffers.
+
+    A daemon that does not notice the end of the requests is not waited for long.
+    """
+    deadline = time.monotonic() + _ENDING_SECONDS
+    with contextlib.suppress(Error):
+        for _ in replies:
+            link.excuse()
+            if time.monotonic() > deadline:
+                return
 
 
 def item_lengths_at(feed: RemoteFeed, position: Position) -> Ids:

@@ -25,8 +25,12 @@ T = TypeVar("T")
 DEFAULT_TIMEOUT = 120.0
 _FIRST_CONTACT_SECONDS = 2.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 2.0
-_LEAST_STORAGE_FAULTS = 3
+_LEAST_FAULTS = 3
 _jitter = random.Random()  # Its own, so that a retry leaves the trainer's generator alone.
+
+
+class FruitlessError(UnavailableError):
+    """The daemon answered, but not one parcel came. Whatever progress it made does not count."""
 
 
 class Stop:
@@ -44,7 +48,7 @@ class Stop:
 
 @dataclass
 class _Outage:
-    """The storage faults since the last answer.
+    """The storage faults and the fruitless streams since the last answer.
 
     Each attempt may make progress before it meets the same fault, so progress does not end one.
     """
@@ -59,7 +63,7 @@ class _Outage:
 
     def has_lasted(self, seconds: float) -> bool:
         # Two brief faults may lie far apart in one long call, such as a scan for moments.
-        return self.faults >= _LEAST_STORAGE_FAULTS and time.monotonic() - self.began >= seconds
+        return self.faults >= _LEAST_FAULTS and time.monotonic() - self.began >= seconds
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,8 @@ class Replicas:
     """With None, a daemon that never answered is given up on at once, and others get a default."""
     out_of_reach: dict[str, set[str]] = field(default_factory=dict, compare=False)
     """For each address, the transports that did not work with the daemon there."""
+    reached: set[tuple[str, str]] = field(default_factory=set, compare=False)
+    """Each address and transport by which a parcel has ever come."""
 
     def run(
         self,
@@ -117,10 +123,13 @@ class Replicas:
                 except StorageUnavailableError as error:
                     failures[address], retry_for = error, timeout
                     outage.note()
+                except FruitlessError as error:
+                    failures[address] = error
+                    outage.note()
                 except Error as error:
                     failures[address] = error
-                    if not stop.event.is_set():  # It may have been dying when they were tried.
-                        self.out_of_reach.pop(address, None)
+                    if isinstance(error, UnavailableError) and not stop.event.is_set():
+                        self.out_of_reach.pop(address, None)  # It may have been dying back then.
                 finally:
                     link.close()
                 if stop.event.is_set():

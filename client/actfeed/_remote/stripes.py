@@ -4,6 +4,7 @@ import contextlib
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -41,6 +42,7 @@ class Stripes:
         self._threads: list[threading.Thread] = []
         self._broken: OSError | None = None
         self._fault: Exception | None = None
+        self._moved_at: float | None = None
 
     def start(self) -> None:
         for connection in self._sockets:
@@ -65,10 +67,18 @@ class Stripes:
                 on_tick(arriving.missing < missing)
             return self._arriving.pop(number).data
 
-    def close(self) -> None:
+    def quiet_seconds(self) -> float:
+        """Since a parcel last moved or a connection broke. It is 0 until either has happened."""
+        return 0.0 if self._moved_at is None else time.monotonic() - self._moved_at
+
+    def hang_up(self) -> None:
+        """Waits for nothing, so `on_tick` may call it."""
         for connection in self._sockets:
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.hang_up()
         for thread in self._threads:
             thread.join()
         for connection in self._sockets:
@@ -79,6 +89,7 @@ class Stripes:
 
     def _parcel(self, number: int, size: int) -> _Arriving:
         if number not in self._arriving:
+            self._moved_at = time.monotonic()
             self._arriving[number] = _Arriving(self._buffers.take(size), size)
         arriving = self._arriving[number]
         if len(arriving.data) != size:
@@ -92,7 +103,7 @@ class Stripes:
                 self._receive_stripe(connection)
         except OSError as error:
             with self._changed:
-                self._broken = error.with_traceback(None)
+                self._broken, self._moved_at = error.with_traceback(None), time.monotonic()
                 self._changed.notify()
         except Exception as error:
             self._fault = error
@@ -111,6 +122,8 @@ class Stripes:
             start += (count := _receive_into(connection, arriving.data[start:stop].data))
             with self._changed:
                 arriving.missing -= count
+                if count:
+                    self._moved_at = time.monotonic()
                 if not arriving.missing:
                     self._changed.notify()
 

@@ -12,12 +12,14 @@ from actfeed._remote.credits import Credits
 from actfeed._remote.link import Link, Replies
 from actfeed._remote.parcels import receive_data
 from actfeed._remote.pins import Pinner, Pins
+from actfeed._remote.replicas import FruitlessError
 from actfeed._remote.ring import Ring
 from actfeed._remote.stripes import Stripes
 from actfeed_proto import local
 from actfeed_proto.bulk import MOST_CONNECTIONS
-from actfeed_proto.errors import InvalidArgumentError, MismatchError, UnavailableError
+from actfeed_proto.errors import InvalidArgumentError, MismatchError, StorageError, UnavailableError
 from actfeed_proto.spelling import option
+from actfeed_proto.status import IdleError
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_proto.wire import SPARE_SLOTS
 from actfeed_storage.base.dtypes import Bytes
@@ -64,6 +66,18 @@ class InMessages:
 
     def accept(self, offer: pb.Reply, credits: Credits) -> None:
         """Take up the daemon's answer to that, or raise `OutOfReachError`."""
+
+    def on_stall(self) -> None:
+        """The daemon says that it is getting nowhere. Raises `OutOfReachError` if this is why."""
+
+    def blame(self, error: UnavailableError) -> Exception:
+        """What to raise for a stream that has ended with `error`."""
+        return error
+
+    @staticmethod
+    def giving_up(reason: str, *, has_worked: bool) -> Exception:
+        """What to raise if it is out of reach, and the feed will take no other."""
+        return InvalidArgumentError(reason)
 
     def data(self, parcel: pb.Parcel, first: memoryview, rest: Replies) -> Bytes:
         return receive_data(parcel.size, first, rest, self._buffers)
@@ -113,6 +127,8 @@ class InRing(InMessages):
 class InBulk(InMessages):
     name = "tcp"
     _stripes: Stripes | None = None
+    _on_trial = False
+    """From the greeting to the first whole parcel. A firewall may pass the one, not the other."""
 
     @staticmethod
     def may_suit(link: Link) -> bool:
@@ -137,12 +153,15 @@ class InBulk(InMessages):
         try:
             targets = dialing.targets_of(host, bulk.port)
             [first] = dialing.dial(targets, bulk.greeting, seconds, link.excuse)
+        except UnavailableError:
+            raise
         except OSError as error:
             raise OutOfReachError(
                 f"cannot reach port {bulk.port} of {host}, the bulk port of the daemon at "
                 f"{link.address} ({error}); fix it with --bulk-port, and open it in the firewall "
                 f"or tunnel. {_use_auto()}"
             ) from None
+        self._on_trial = True
         wanted = connections_for(dialing.round_trip_seconds(first), _cores(self._options.share))
         with contextlib.ExitStack() as unadmitted:
             connections = [unadmitted.enter_context(first)]
@@ -166,7 +185,29 @@ class InBulk(InMessages):
             self._do_without("is too old for the tcp transport; upgrade it")
             return super().data(parcel, first, rest)
         with self._link.awaiting_bytes() as on_tick:
-            return self._stripes.take(parcel.size, on_tick)
+
+            def watch(moved: bool) -> None:
+                on_tick(moved)
+                self.on_stall()
+
+            data = self._stripes.take(parcel.size, watch)
+        self._on_trial = self._on_trial and not parcel.size
+        return data
+
+    def on_stall(self) -> None:
+        seconds = self._link.patience.silent_seconds / 2  # Before the watchdog cuts the link.
+        if self._may_fall_back() and self._stripes and self._stripes.quiet_seconds() > seconds:
+            raise self._blocked(f"nothing came for {seconds:g} s")
+
+    def blame(self, error: UnavailableError) -> Exception:
+        if not self._on_trial or isinstance(error, StorageError | IdleError):
+            return error
+        return self._blocked(str(error)) if self._may_fall_back() else FruitlessError(str(error))
+
+    @staticmethod
+    def giving_up(reason: str, *, has_worked: bool) -> Exception:
+        """Either way the other replicas are tried."""
+        return FruitlessError(reason) if has_worked else MismatchError(reason)
 
     def close(self) -> None:
         try:
@@ -174,6 +215,17 @@ class InBulk(InMessages):
                 self._stripes.close()
         finally:
             super().close()
+
+    def _may_fall_back(self) -> bool:
+        return self._on_trial and self._options.transport != self.name and not self._link.is_cut
+
+    def _blocked(self, reason: str) -> OutOfReachError:
+        if self._stripes:
+            self._stripes.hang_up()  # So that a daemon that is waiting to write may notice.
+        return OutOfReachError(
+            f"the bulk port of the daemon at {self._link.address} takes connections, but no rows "
+            f"come through ({reason}); check the firewall or tunnel"
+        )
 
     def _dial_seconds(self) -> float:
         if self._options.transport == self.name:

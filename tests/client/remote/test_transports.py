@@ -10,14 +10,16 @@ import pytest
 import torch
 
 import actfeed
-from actfeed._remote import dialing, stripes, transports
-from actfeed.errors import InvalidArgumentError, MismatchError
+from actfeed._remote import dialing, receiver, stripes, transports
+from actfeed.errors import InvalidArgumentError, MismatchError, UnavailableError
 from actfeed_server.app.settings import Settings
 from actfeed_server.engine.cursor import StreamParcel
+from actfeed_server.limits import Limits
 from actfeed_server.rpc import service
+from actfeed_server.rpc.inbox import Inbox
 from tests.daemons import metric, serve
 from tests.server.certificates import Authority
-from tests.support import ids_of, rows_for
+from tests.support import ids_of, rows_for, write_store
 
 LENGTHS = [0, 3, 1, 0, 700, 12, 7, 0, 40, 2, 130] * 4
 WIDTH = 501  # Rows are no multiple of the outputs' alignment.
@@ -51,6 +53,45 @@ def dials(monkeypatch):
 
     monkeypatch.setattr(dialing, "dial", noted)
     return tried
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        yield unheard.getsockname()[1]
+
+
+@contextlib.contextmanager
+def firewall(daemon, fault):
+    """Lets the handshake and a few bytes through to the bulk port, then resets or drops."""
+    port, held = daemon.bulk.port, []
+
+    def relay(client):
+        with contextlib.suppress(OSError):
+            held.extend([client, server := socket.create_connection(("127.0.0.1", port))])
+            client.sendall(server.recv(16, socket.MSG_WAITALL))
+            server.sendall(client.recv(16, socket.MSG_WAITALL))
+            client.sendall(server.recv(1))
+            client.sendall(server.recv(200, socket.MSG_WAITALL))
+            if fault == "reset":
+                client.close()
+                server.close()
+
+    def accept():
+        with contextlib.suppress(OSError):
+            while True:
+                threading.Thread(target=relay, args=(listener.accept()[0],), daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        daemon.bulk.port = listener.getsockname()[1]
+        threading.Thread(target=accept, daemon=True).start()
+        try:
+            yield
+        finally:
+            for each in [listener, *held]:
+                with contextlib.suppress(OSError), each:
+                    each.shutdown(socket.SHUT_RDWR)
 
 
 def tensors(batch):
@@ -119,11 +160,89 @@ def test_auto_falls_back_to_messages_once_for_an_address(
         next(iter(feed))
         assert (feed.stats()["transport"], len(dials)) == ("grpc", 2)
         monkeypatch.setattr(transports, "_LONG_DIAL_SECONDS", 0.1)
-        with pytest.raises(InvalidArgumentError, match=f"reach port {port} .*--bulk-port.*auto"):
+        with pytest.raises(MismatchError, match=f"reach port {port} .*--bulk-port.*auto"):
             next(iter(open_feed(server=far_daemon.address, transport="tcp")))
         with contextlib.suppress(OSError):
             listener.shutdown(socket.SHUT_RDWR)
     assert not any(heard)
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_falling_back_takes_one_stream_at_a_time(store, open_feed, closed_port, ranks):
+    with serve({"acts": store}, limits=Limits(streams=ranks)) as daemon:
+        daemon.rings._listener.shutdown(socket.SHUT_RDWR)
+        daemon.bulk.port = closed_port
+        for rank in range(ranks):
+            share = {"rank": rank, "world_size": ranks}
+            feed = open_feed(server=daemon.address, **share)
+            assert ids_of(feed.iter_steps(2)) == ids_of(open_feed(**share).iter_steps(2))
+        assert metric(daemon, "actfeed_refusals_total") == 0
+
+
+def test_auto_falls_back_from_a_daemon_that_misses_the_end_of_the_requests(
+    far_daemon, open_feed, closed_port, monkeypatch
+):
+    monkeypatch.setattr(Inbox, "set_at_end", lambda *_: None)
+    monkeypatch.setattr(receiver, "_ENDING_SECONDS", 0)
+    far_daemon.bulk.port = closed_port
+    assert ids_of(open_feed(server=far_daemon.address)) == ids_of(open_feed())
+
+
+@pytest.mark.parametrize("fault", ["reset", "drop"])
+@pytest.mark.parametrize("batch_size", [8, 4096], ids=["fits in a socket", "does not"])
+def test_auto_gives_up_a_bulk_port_that_passes_no_rows(
+    tmp_path, open_feed, monkeypatch, caplog, fault, batch_size
+):
+    caplog.set_level("INFO", "actfeed")
+    monkeypatch.setattr(transports, "_BRIEF_DIAL_SECONDS", 60)
+    monkeypatch.setattr(receiver, "_ENDING_SECONDS", 0)
+    with (
+        serve({"acts": write_store(tmp_path / "s", 4096, 1000)}) as daemon,
+        firewall(daemon, fault),
+    ):
+        daemon.rings._listener.shutdown(socket.SHUT_RDWR)
+        feed = open_feed(server=daemon.address, batch_size=batch_size, timeout=6)
+        for step in (0, 3):
+            feed.seek(step)
+            assert ids_of(feed.iter_steps(1)) == [feed.row_ids(step).tolist()]
+        assert feed.stats()["transport"] == "grpc"
+        assert caplog.text.count("no rows come through") == 1
+
+
+def test_a_few_bytes_in_each_stream_do_not_put_off_the_timeout(far_daemon, open_feed):
+    with firewall(far_daemon, "drop"), pytest.raises(UnavailableError, match="no daemon served"):
+        next(iter(open_feed(server=far_daemon.address, transport="tcp", timeout=2)))
+
+
+def test_tcp_moves_to_a_replica_whose_bulk_port_works(daemon, far_daemon, open_feed, closed_port):
+    far_daemon.bulk.port = closed_port
+    feed = open_feed(server=[far_daemon.address, daemon.address], transport="tcp")
+    assert ids_of(feed) == ids_of(open_feed())
+
+
+def test_a_bulk_port_that_has_worked_is_tried_until_the_timeout(far_daemon, open_feed, closed_port):
+    feed = open_feed(server=far_daemon.address, transport="tcp", timeout=2)
+    next(iter(feed))
+    port, far_daemon.bulk.port = far_daemon.bulk.port, closed_port
+    feed.seek(5)
+    with pytest.raises(UnavailableError, match=r"no daemon served.*cannot reach port"):
+        next(iter(feed))
+    far_daemon.bulk.port = port
+    assert ids_of(feed.iter_steps(1)) == [feed.row_ids(5).tolist()]
+
+
+def test_closing_a_feed_ends_its_dial(far_daemon, open_feed, monkeypatch):
+    monkeypatch.setattr(transports, "_LONG_DIAL_SECONDS", 3600)
+    feed = open_feed(server=far_daemon.address, transport="tcp")
+    next(iter(feed))
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        far_daemon.bulk.port = silent.getsockname()[1]
+        for opened in far_daemon.service.calls.current():
+            opened.call.context.cancel()
+        with silent.accept()[0]:
+            (closing := threading.Thread(target=feed.close)).start()
+            closing.join(60)
+            assert not closing.is_alive()
 
 
 def test_one_failed_try_does_not_give_up_the_bulk_port(far_daemon, open_feed, monkeypatch):
