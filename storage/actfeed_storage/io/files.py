@@ -166,10 +166,9 @@ class Files(ABC):
 
 
 def close_idle_files() -> None:
-    """Close the files kept open for later reads. Those being read close when the read ends."""
+    """Close the descriptors kept for later reads. Those being read close when the read ends."""
     with _open_files_lock:
         _open_local.clear()
-        _open_remote.clear()
 
 
 def places_left(good: bytes, count: int) -> list[int]:

@@ -1,20 +1,13 @@
 """What the daemon gives back once its calls have ended."""
 
-import subprocess
-import sys
+from actfeed_storage.order import permutation
+from tests.daemons import eventually, serve
+from tests.server.calls import Caller, requests_for
 
 
-def test_the_permutations_that_ended_calls_used_are_given_back():
-    code = """
-import tracemalloc
-import numpy as np
-from actfeed_server.app.process import release_memory, tune_process
-from actfeed_storage.order.permutation import Permutation
-tune_process()
-tracemalloc.start()
-Permutation(1 << 18, 0)(np.arange(1))
-print(tracemalloc.get_traced_memory()[0] >> 20)
-release_memory()
-print(tracemalloc.get_traced_memory()[0] >> 20)
-"""
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["1", "0"]
+def test_the_permutations_that_ended_calls_used_are_given_back(store):
+    kept = permutation._table.cache
+    with serve({"acts": store}) as daemon, Caller(daemon.address) as caller:
+        kept["used"] = permutation._table(1 << 10, 0)
+        caller.ask("GetRowIds", *requests_for("acts")["GetRowIds"])
+        eventually(lambda: "used" not in kept)
