@@ -42,7 +42,7 @@ def test_both_write_the_rows_asked_for_and_nothing_else(
         assert np.array_equal(out, expected)
 
 
-@pytest.mark.parametrize("widths", [[64], [1536], [128, 4, 60, 192]])
+@pytest.mark.parametrize("widths", [[64], [1536], [4096], [128, 4, 60, 192]])
 @pytest.mark.parametrize("count", [1, 4, 11])
 @pytest.mark.parametrize("placed", [False, True])
 def test_rows_that_fill_whole_cache_lines_stream_to_the_same_places(widths, count, placed):

@@ -14,6 +14,7 @@
 
 enum {
     LINE = 64,
+    PAGE = 4096,
     ABREAST = 4,
     NARROW_AHEAD = 32, /* More misses than the processor can have under way. */
 };
@@ -46,19 +47,19 @@ INLINE void one_by_one(Copy copy, size_t first, size_t width) {
 }
 
 /* Several rows go abreast, since each has its own page to wait for. A row must fill a line. */
-INLINE void abreast(Copy copy, void move_line(char *to, const char *from)) {
+INLINE void abreast(Copy copy, size_t rows, void move_line(char *to, const char *from)) {
     size_t i = 0, last = copy.width - LINE;
-    for (; i + ABREAST <= copy.count; i += ABREAST) {
+    for (; i + rows <= copy.count; i += rows) {
         const char *from[ABREAST], *later[ABREAST];
         char *to[ABREAST];
-        for (size_t row = 0; row < ABREAST; row++) {
+        for (size_t row = 0; row < rows; row++) {
             from[row] = source(copy, i + row);
-            later[row] = source(copy, i + row + ABREAST);
+            later[row] = source(copy, i + row + rows);
             to[row] = target(copy, i + row);
         }
         for (size_t next = 0; next < copy.width; next += LINE) {
             size_t at = next < last ? next : last; /* The last line may overlap the one before. */
-            for (size_t row = 0; row < ABREAST; row++) {
+            for (size_t row = 0; row < rows; row++) {
                 __builtin_prefetch(later[row] + at, 0, 2);
                 move_line(to[row] + at, from[row] + at);
             }
@@ -79,7 +80,12 @@ INLINE __attribute__((target("avx2"))) void stream_line(char *to, const char *fr
 }
 
 static __attribute__((target("avx2"))) void stream_with_avx2(Copy copy) {
-    abreast(copy, stream_line);
+    /* Four streams to the same place in their pages halve the speed of AMD's processors. */
+    if (copy.out_stride % PAGE) {
+        abreast(copy, ABREAST, stream_line);
+    } else {
+        abreast(copy, 2, stream_line);
+    }
     _mm_sfence(); /* Such stores are not ordered with the message that announces them. */
 }
 #endif
@@ -94,7 +100,7 @@ static void copy_wide(Copy copy, bool streaming) {
         }
 #endif
     }
-    abreast(copy, store_line);
+    abreast(copy, ABREAST, store_line);
 }
 
 static void copy_narrow(Copy copy) {
