@@ -17,7 +17,8 @@ from actfeed_storage.order.shuffle import DEFAULT_LANES, Window, resolved_fields
 _MAX_PLAN_ROWS = 1 << 20
 _MAX_PARCEL_BATCHES = 1024
 # A parcel's messages and wake-ups take about a millisecond, a tenth of a full slot's gather.
-_MAX_SLOT_BYTES = 48 << 20
+_MAX_SLOT_BYTES = 96 << 20
+_MAX_BULK_BYTES = 48 << 20
 _MAX_FRAMED_BYTES = 24 << 20
 # Under this size those messages cost more than the gather, so a ring gives up slots to reach it.
 _GOOD_SLOT_BYTES = 4 << 20
@@ -144,7 +145,7 @@ def whole_lanes(first: Share, last: Share, feed: ResolvedFeed) -> Share:
 def _parcel_bytes(stream: StreamSpec, room: int, *, by_item: bool) -> int:
     """The most that several batches may take in one parcel, for a stream that has `room`."""
     if stream.connections:  # The rows take no room on their way.
-        return min(_MAX_SLOT_BYTES, room)
+        return min(_MAX_BULK_BYTES, room)
     tight = room // 4
     if stream.ring_slots and fraction(stream.share) <= 1 / _MANY_RANKS:
         # Among many ranks the daemon always has another's slot to fill, so two each are enough.
