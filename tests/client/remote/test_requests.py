@@ -13,12 +13,12 @@ def sent(monkeypatch):
     """The messages of each kind of call."""
     calls, replies = {"Stream": [], "Gather": []}, Link.replies
 
-    def noted(link, method, request):
+    def noted(link, method, request, **options):
         if method == "Gather":
             calls[method].append(request)
         elif method == "Stream":
             request = (calls[method].append(message) or message for message in request)
-        return replies(link, method, request)
+        return replies(link, method, request, **options)
 
     monkeypatch.setattr(Link, "replies", noted)
     return calls

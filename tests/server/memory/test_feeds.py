@@ -263,7 +263,7 @@ def test_a_mask_of_a_hundred_million_rows_is_uploaded_once(tmp_path, open_feed, 
 
 @pytest.mark.parametrize(
     ("options", "batches"),
-    [({}, 24), ({"dtype": "float32"}, 24), ({"dtype": "float64"}, 4), ({"device": "meta"}, 4)],
+    [({}, 25), ({"dtype": "float32"}, 25), ({"dtype": "float64"}, 4), ({"device": "meta"}, 4)],
 )
 def test_few_batches_are_cast_or_moved_ahead_of_time(served, options, batches):
     daemon, feed = served("4GiB")
