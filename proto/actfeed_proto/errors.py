@@ -17,6 +17,17 @@ class SubsetMissingError(NotFoundError):
     """The daemon does not hold an uploaded subset. The client answers by uploading it."""
 
 
+class DroppedRowsError(NotFoundError):
+    """The rows' activations were dropped, to stay within their writer's disk limit."""
+
+
+class NotYetKnownError(Error, TypeError):
+    """The answer depends on rows that a followed store does not have yet.
+
+    It is a `TypeError` because that is how `list`, tqdm and others expect `len` to decline.
+    """
+
+
 class StoreExistsError(Error, FileExistsError):
     """Writing would overwrite something that the caller did not ask to lose."""
 

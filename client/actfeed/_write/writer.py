@@ -48,6 +48,8 @@ class Writer:
         provenance: JSON-safe facts to keep with the store, such as the model's name.
         group: A `torch.distributed` group whose ranks all make the same calls, each with its own
             `Pieces`. Without one, this process writes alone, under `torchrun` too.
+        keep: The most disk that the activations may take, in bytes or as text such as "200GiB".
+            Rows that all followers have passed are dropped, and `append` waits for the slowest.
     """
 
     def __init__(
@@ -62,9 +64,10 @@ class Writer:
         shard_rows: int | None = None,
         provenance: Mapping[str, Any] | None = None,
         group: ProcessGroup | None = None,
+        keep: int | str | None = None,
     ) -> None:
         options = WriteOptions.of(
-            dtype, allow_nonfinite, compression, chunk_rows, shard_rows, provenance
+            dtype, allow_nonfinite, compression, chunk_rows, shard_rows, provenance, keep
         )
         self._path = os.fspath(path)
         team = ALONE if group is None else current_team(group)

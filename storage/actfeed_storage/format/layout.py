@@ -24,6 +24,7 @@ TRAILER = struct.Struct("<I4sIIQ")
 MAGIC = b"actf"
 
 _TAG = np.dtype([("magic", "S4"), ("salt", "<u4"), ("written", "<u4"), ("number", "<u8")])
+_INDEX_ENTRY_BYTES = 16
 _ITEM_SHARD_ROWS = 1 << 20
 _ALIGN_FROM = 32 << 10  # Padding a smaller chunk to a sector would waste too much of the disk.
 
@@ -68,6 +69,12 @@ class Layout:
     def stride(self) -> int:
         """The distance between uncompressed chunks in a shard."""
         return self.info.chunk_bytes + self.trailer_bytes
+
+    @cached_property
+    def most_shard_bytes(self) -> int:
+        """A whole shard with its index. Compression can add a little to random bytes."""
+        chunk = self.stride + (self.stride // 128 + 128 if self.compression else 0)
+        return self.shard_chunks * (chunk + _INDEX_ENTRY_BYTES) + 4
 
     def tags(self, chunks: Ids, rows: int) -> Bytes:
         """What these chunks bear if they were written when the array had `rows` rows."""

@@ -13,7 +13,7 @@ from actfeed_storage.base.dtypes import DTYPES
 from actfeed_storage.format.arrays import ROW_ID, ArrayInfo
 
 FORMAT_VERSIONS = (1, 2)
-"""Version 2 is only for a store with `pages`, whose identities an older reader would get wrong."""
+"""Version 2 is only for a store with `pages` or `dropped` rows, which an older reader misreads."""
 ATTRIBUTE = "actfeed"
 METADATA = "zarr.json"
 GROUP = {"zarr_format": 3, "node_type": "group"}
@@ -25,6 +25,10 @@ COMMIT_PAGES = ArrayInfo(f"{PRIVATE_GROUP}/commits", "uint8", (), chunk_rows=1)
 PAGE_COMMITS = 64
 """The commits in the smallest page. They leave the manifest this many at a time."""
 COMPRESSIONS = ("zstd", "blosc")
+MOST_ENDS = 64
+"""The most `earlier_ends` that are remembered."""
+
+_OPTIONAL = ("pages", "span_rows", "keep", "dropped", "earlier_ends", "bookmark")
 
 
 class Commit(NamedTuple):
@@ -36,6 +40,11 @@ class Commit(NamedTuple):
         """The next commit, whose new chunks have these digests."""
         chained = " ".join([self.hash, str(rows), str(items), *digests])
         return Commit(rows, items, hashlib.sha256(chained.encode()).hexdigest()[:32])
+
+
+class End(NamedTuple):
+    rows: int
+    items: int
 
 
 class Page(NamedTuple):
@@ -69,6 +78,15 @@ class Manifest:
     provenance: Mapping[str, Any] = field(default_factory=dict)
     job: Mapping[str, Any] | None = None
     """Describes the harvest, import or conversion that wrote every row, so that it can resume."""
+    bookmark: Mapping[str, Any] | None = None
+    """Where in its input that job had got to, if it finds its rows as it goes."""
+    span_rows: int = 0
+    keep: int = 0
+    """The most bytes of activations on disk. 0 sets no limit."""
+    dropped: tuple[range, ...] = ()
+    """The rows whose activations are not on disk, ascending."""
+    earlier_ends: tuple[End, ...] = ()
+    """The sizes at which the store was finished, before it was opened to grow."""
 
     @property
     def head(self) -> Commit:
@@ -81,9 +99,10 @@ class Manifest:
     def to_attribute(self) -> dict[str, Any]:
         fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
         fields["arrays"] = [dataclasses.asdict(array) for array in self.arrays.values()]
-        if not self.pages:
-            del fields["pages"]
-        return {"format_version": 2 if self.pages else 1, "rows": self.head.rows, **fields}
+        fields["dropped"] = [[rows.start, rows.stop] for rows in self.dropped]
+        fields = {name: value for name, value in fields.items() if value or name not in _OPTIONAL}
+        version = 2 if self.pages or self.dropped else 1
+        return {"format_version": version, "rows": self.head.rows, **fields}
 
 
 def parse_manifest(document: bytes | None, where: str) -> Manifest | None:
@@ -138,7 +157,6 @@ def _checked(fields: Mapping[str, Any]) -> Manifest:
         for array in fields["arrays"]
     ]
     least = 1 if arrays else 0
-    paged = fields["format_version"] == 2
     manifest = Manifest(
         id=uuid.UUID(hex=fields["id"]).hex,
         arrays={array.name: array for array in arrays},
@@ -146,11 +164,18 @@ def _checked(fields: Mapping[str, Any]) -> Manifest:
         block_rows=_count(fields["block_rows"], least),
         window_rows=_count(fields["window_rows"], least),
         compression=fields["compression"],
-        pages=tuple(_page(*page) for page in fields["pages"]) if paged else (),
+        pages=tuple(_page(*page) for page in fields.get("pages", ())),
         commits=tuple(Commit(_count(r, 0), _count(i, 0), str(h)) for r, i, h in fields["commits"]),
         finished=bool(fields["finished"]),
         provenance=dict(fields["provenance"]),
         job=None if fields.get("job") is None else dict(fields["job"]),
+        bookmark=None if fields.get("bookmark") is None else dict(fields["bookmark"]),
+        span_rows=_count(fields.get("span_rows", 0), 1 if fields.get("keep") else 0),
+        keep=_count(fields.get("keep", 0), 0),
+        dropped=tuple(range(_count(a, 0), _count(b, a + 1)) for a, b in fields.get("dropped", ())),
+        earlier_ends=tuple(
+            End(_count(r, 1), _count(i, 0)) for r, i in fields.get("earlier_ends", ())
+        ),
     )
     for array in arrays:
         if array.dtype not in DTYPES or manifest.shard_rows % array.chunk_rows:

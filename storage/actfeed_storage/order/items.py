@@ -48,6 +48,7 @@ class ItemOrder:
         seed: int,
         shuffle: Shuffle,
         batch_size: int,
+        carried: int = 0,
     ) -> None:
         self._items = items
         self._selected_rows = selected_rows
@@ -58,11 +59,17 @@ class ItemOrder:
                 block_rows=max(1, block_rows * items.count // max(1, items.stored_rows)),
                 lanes=lanes,
             )
-        self._order = order = RowOrder(selection, items.count, seed, shuffle, batch_size)
+        self._order = order = RowOrder(selection, items.count, seed, shuffle, batch_size, carried)
         self.count, self.batch_size = order.count, order.batch_size
         self.batch_count, self.nbytes = order.batch_count, order.nbytes
-        self.window_count, self.window_end = order.window_count, order.window_end
+        self.windows, self.window_batches = order.windows, order.window_batches
         self.prepare = order.prepare
+
+    def window_end(self, batch: int) -> int:
+        return self._order.window_end(batch)
+
+    def size_of(self, batch: int) -> int:
+        return self._order.size_of(batch)
 
     def batch_rows(self, share: Share = WHOLE) -> int:
         return -(-self._order.batch_rows(share) * self._selected_rows // self.count)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -60,38 +60,112 @@ class Batches:
         return len(self.ends) - 1
 
 
+class Listable(Protocol):
+    """Batches up to `batch_count` that can be listed now."""
+
+    @property
+    def batch_count(self) -> int: ...
+
+    def batch_rows(self, share: Share = WHOLE) -> int: ...
+
+    def window_end(self, batch: int) -> int: ...
+
+    def batches(
+        self, epoch: int, first: int, stop: int, share: Share = WHOLE, max_rows: int | None = None
+    ) -> Batches: ...
+
+
+class OrderSizes(Protocol):
+    """What is known of an order without listing any of it."""
+
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def batch_size(self) -> int: ...
+
+    @property
+    def batch_count(self) -> int: ...
+
+    @property
+    def window_batches(self) -> int: ...
+
+    def batch_rows(self, share: Share = WHOLE) -> int: ...
+
+    def window_end(self, batch: int) -> int: ...
+
+    def size_of(self, batch: int) -> int:
+        """Its rows or items, over all ranks."""
+
+
+class Windows(NamedTuple):
+    """Batches dealt evenly to `number` windows. A global shuffle has one."""
+
+    batch_count: int
+    number: int
+
+    @property
+    def most_batches(self) -> int:
+        return -(-self.batch_count // self.number)
+
+    def start(self, window: int) -> int:
+        return window * self.batch_count // self.number
+
+    def of(self, batch: int) -> int:
+        return ((batch + 1) * self.number - 1) // self.batch_count
+
+    def end(self, batch: int) -> int:
+        """The first batch of the next window."""
+        return self.start(self.of(batch) + 1)
+
+
 class RowOrder:
     """An epoch is cut into `batch_count` batches; the last is partial if the rows run out.
 
-    `total` is the store's pinned row count, and `shuffle` is resolved.
+    `total` is the store's pinned row count, and `shuffle` is resolved. The first batch is short
+    by `carried` rows, which an earlier span gives it.
     """
 
     def __init__(
-        self, selection: Selection, total: int, seed: int, shuffle: Shuffle, batch_size: int
+        self,
+        selection: Selection,
+        total: int,
+        seed: int,
+        shuffle: Shuffle,
+        batch_size: int,
+        carried: int = 0,
     ) -> None:
         self.count = selection.count
         self.batch_size = batch_size
-        self.batch_count = -(-self.count // batch_size)
+        self.batch_count = -(-(carried + self.count) // batch_size)
+        self._carried = carried
         self._selection = selection
         self._total = total
         self._shuffle = shuffle
         self._key = functools.partial(derive_key, ORDER_VERSION, seed)
         self._sequence: tuple[int, BlockSequence] | None = None
         self.nbytes = 0
-        self.window_count = 1 if shuffle else self.batch_count
+        windows = 1 if shuffle else self.batch_count
         if isinstance(shuffle, Window):
             rows, block_rows, _ = resolved_fields(shuffle)
             # Windows end where batches do, so that no batch needs two of them in memory.
-            self.window_count = -(-self.batch_count // max(1, rows // batch_size))
+            windows = -(-self.batch_count // max(1, rows // batch_size))
             self.nbytes = sequence_bytes(selection, total, block_rows)
+        self.windows = Windows(self.batch_count, windows)
 
     def batch_rows(self, share: Share = WHOLE) -> int:
         """The most rows in `share` of a batch. Rounding can give a partial batch the most."""
         return -(-min(self.batch_size, self.count) * (share.stop - share.start) // share.parts)
 
+    @property
+    def window_batches(self) -> int:
+        return self.windows.most_batches
+
     def window_end(self, batch: int) -> int:
-        """The first batch of the next window. A global shuffle has one window."""
-        return self._window_start(self._window_of(batch) + 1)
+        return self.windows.end(batch)
+
+    def size_of(self, batch: int) -> int:
+        return min(self.batch_size, self.count - batch * self.batch_size)
 
     def prepare(self, epoch: int, progress: Callable[[], None]) -> None:
         """Make now the pass over the subset that this epoch's first `batches` would make."""
@@ -104,8 +178,8 @@ class RowOrder:
         """`share` of batches `first` to `stop`, or of as many as fit `max_rows` (one at least)."""
         if max_rows is not None:
             stop = min(stop, first + max(1, max_rows // max(1, self.batch_rows(share))))
-        starts = np.arange(first, stop) * self.batch_size
-        sizes = np.minimum(self.batch_size, self.count - starts)
+        edges = self._places(np.arange(first, stop + 1))
+        starts, sizes = edges[:-1], np.diff(edges)
         full, last = share.of(int(sizes[0])), share.of(int(sizes[-1]))
         lows, counts = np.full(len(sizes), full.start), np.full(len(sizes), len(full))
         lows[-1], counts[-1] = last.start, len(last)
@@ -116,34 +190,32 @@ class RowOrder:
                 ranks = Permutation(self.count, self._key(epoch, _ROWS))(ranks)
             return Batches(self._selection.select(ranks), ends)
         ids = np.empty(ends[-1], np.int64)
-        for window in range(self._window_of(first), self._window_of(stop - 1) + 1):
-            some = slice(
-                max(0, self._window_start(window) - first), self._window_start(window + 1) - first
-            )
-            spans = _Spans(starts[some], sizes[some], lows[some], counts[some], ends[:-1][some])
-            self._fill_window(ids, self._shuffle, epoch, window, spans)
+        windows = self.windows
+        for window in range(windows.of(first), windows.of(stop - 1) + 1):
+            some = slice(max(0, windows.start(window) - first), windows.start(window + 1) - first)
+            cuts = _Cuts(starts[some], sizes[some], lows[some], counts[some], ends[:-1][some])
+            self._fill_window(ids, self._shuffle, epoch, window, cuts)
         return Batches(ids, ends)
 
     def _fill_window(
-        self, ids: Ids, shuffle: Window, epoch: int, window: int, spans: "_Spans"
+        self, ids: Ids, shuffle: Window, epoch: int, window: int, cuts: "_Cuts"
     ) -> None:
         """Place `p` of the epoch is dealt to lane `p % lanes`; a batch lists its lanes in turn."""
         _, block_rows, lanes = resolved_fields(shuffle)
         sequence = self._block_sequence(epoch, block_rows)
-        bounds = np.array([self._window_start(window), self._window_start(window + 1)])
-        bounds = np.minimum(bounds * self.batch_size, self.count)
-        stretch = np.zeros_like(spans.starts)  # Where the lane's rows begin in each batch.
+        bounds = self._places(np.array([self.windows.start(window + n) for n in (0, 1)]))
+        stretch = np.zeros_like(cuts.starts)  # Where the lane's rows begin in each batch.
         for lane in range(lanes):
-            dealt = _dealt(spans.starts, lane, lanes)
-            length = _dealt(spans.starts + spans.sizes, lane, lanes) - dealt
-            low = np.maximum(stretch, spans.lows)
-            wanted = np.maximum(0, np.minimum(stretch + length, spans.lows + spans.counts) - low)
+            dealt = _dealt(cuts.starts, lane, lanes)
+            length = _dealt(cuts.starts + cuts.sizes, lane, lanes) - dealt
+            low = np.maximum(stretch, cuts.lows)
+            wanted = np.maximum(0, np.minimum(stretch + length, cuts.lows + cuts.counts) - low)
             if len(some := np.flatnonzero(wanted)):
                 begin, end = _dealt(bounds, lane, lanes).tolist()
                 within = Permutation(end - begin, self._key(epoch, _WINDOW, window, lane))
                 first = lane * (self.count // lanes) + min(lane, self.count % lanes) + begin
                 starts, counts = (dealt - begin + low - stretch)[some], wanted[some]
-                targets = (spans.targets + low - spans.lows)[some]
+                targets = (cuts.targets + low - cuts.lows)[some]
                 if within.n <= 2 * counts.sum():  # Most of the lane is wanted: list all of it.
                     rows = sequence.stretch(first, first + within.n)
                     within.deal(rows, starts, counts, targets, ids)
@@ -162,14 +234,12 @@ class RowOrder:
             self._sequence = cached
         return cached[1]
 
-    def _window_start(self, window: int) -> int:
-        return window * self.batch_count // self.window_count
-
-    def _window_of(self, batch: int) -> int:
-        return ((batch + 1) * self.window_count - 1) // self.batch_count
+    def _places(self, batches: Ids) -> Ids:
+        """Where in the epoch these batches begin."""
+        return np.clip(batches * self.batch_size - self._carried, 0, self.count)
 
 
-class _Spans(NamedTuple):
+class _Cuts(NamedTuple):
     """For each batch: its place in the epoch and size, the part wanted, and where that goes."""
 
     starts: Ids

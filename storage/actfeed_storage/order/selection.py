@@ -110,6 +110,26 @@ class _Bitmap(Selection):
         return self.words.view(np.uint8)
 
 
+class Shifted(Selection):
+    """Another selection, `by` rows further on. It is for ordering only, and never sent or kept."""
+
+    form = "shifted"
+    nbytes = 0
+
+    def __init__(self, inner: Selection, by: int) -> None:
+        self._inner, self._by = inner, by
+        self.count, self.end = inner.count, inner.end + by
+
+    def rank(self, rows: Ids) -> Ids:
+        return self._inner.rank(np.maximum(rows - self._by, 0))
+
+    def select(self, ranks: Ids) -> Ids:
+        return self._inner.select(ranks) + self._by
+
+    def payload(self) -> Bytes:
+        return np.frombuffer(f"{self._by} {self._inner.digest}".encode(), np.uint8)
+
+
 def from_bits(packed: Bytes) -> Selection:
     """From a mask packed as `np.packbits(mask, bitorder="little")` does."""
     if len(packed) % 8:

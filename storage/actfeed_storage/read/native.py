@@ -1,8 +1,9 @@
 """A store that actfeed wrote."""
 
+import bisect
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from actfeed_storage.base.dtypes import Array, Bytes, Ids
 from actfeed_storage.format.arrays import ArrayInfo, check_chunk_bytes
@@ -10,8 +11,10 @@ from actfeed_storage.format.history import History
 from actfeed_storage.format.layout import Layout
 from actfeed_storage.format.manifest import ITEM_ENDS, Manifest
 from actfeed_storage.io.files import Files
+from actfeed_storage.order.selection import Selection
 from actfeed_storage.read.advice import Chunking
 from actfeed_storage.read.chunks import ChunkReader, ConvertingReader
+from actfeed_storage.read.dropped import DroppableReader, require_held
 from actfeed_storage.read.scan import SERIAL, Scan, ScanOptions
 from actfeed_storage.read.store import Store
 from actfeed_storage.read.tagged_reader import TaggedReader
@@ -51,10 +54,28 @@ class NativeStore(Store):
     def item_ends(self, items: int, options: ScanOptions = SERIAL) -> Ids:
         if not self.manifest:
             return super().item_ends(items)
-        with Scan.of_first(self.open_reader(ITEM_ENDS), items, options) as scan:
+        with Scan.of_range(self.open_reader(ITEM_ENDS), range(items), options) as scan:
             ends = scan.take(range(items))
         options.confirm()
         return ends
+
+    def item_bounds(self, items: range) -> tuple[int, Ids]:
+        """The first row of these items, and the row after each."""
+        before = max(0, items.start - 1)
+        ends = self.open_reader(ITEM_ENDS).read_rows(before, items.stop)
+        return (int(ends[0]), ends[1:]) if items.start else (0, ends)
+
+    def items_before(self, row: int) -> int:
+        """How many items lie wholly before `row`, of which an empty one at `row` is not one.
+
+        That one may be committed later than the rows before it. Only a few ends are read.
+        """
+
+        def last_row(item: int) -> int:
+            start, (end,) = self.item_bounds(range(item, item + 1))
+            return max(start, int(end) - 1)
+
+        return bisect.bisect_left(range(self.items), row, key=last_row)
 
     def file_stamps(self, name: str, rows: int) -> Iterator[tuple[str, str | None]]:
         # Later shards are passed over, so that a writer who is still appending changes nothing.
@@ -73,9 +94,18 @@ class NativeStore(Store):
         layout, head = Layout.of(self._written, info), self._written.head
         rows = head.items if info == ITEM_ENDS else head.rows
         by_index = functools.cache(functools.partial(_indexed_reader, self.files, layout, rows))
-        return (
+        reader = (
             by_index() if layout.compression else TaggedReader(self.files, layout, rows, by_index)
         )
+        droppable = info.is_activation
+        return DroppableReader(reader, self.files, layout.store_id) if droppable else reader
+
+    def require_held(self, names: Iterable[str], selection: Selection) -> None:
+        if self.manifest and any(self._written_array(name).is_activation for name in names):
+            require_held(self.files.location, self.manifest, selection)
+
+    def _written_array(self, name: str) -> ArrayInfo:
+        return self._written.arrays[self._view(name).array]
 
     def _commit_identity(self, rows: int) -> str:
         return f"{self._written.id}-{self._history.find(rows)[1].hash}"

@@ -102,12 +102,17 @@ class Scan:
         self._reads = in_order(tasks, options.threads, depth)
 
     @classmethod
-    def of_first(
-        cls, reader: ChunkReader, rows: int, options: ScanOptions, own_bytes: int = _MOST_READ_BYTES
+    def of_range(
+        cls,
+        reader: ChunkReader,
+        rows: range,
+        options: ScanOptions,
+        own_bytes: int = _MOST_READ_BYTES,
     ) -> Self:
-        """For the first `rows` rows, to be taken as ranges."""
-        count = -(-rows // reader.info.chunk_rows)
-        return cls(reader, iter(range(count)), count, options, own_bytes)
+        """For these rows, to be taken as ranges."""
+        size = reader.info.chunk_rows
+        chunks = range(rows.start // size, -(-rows.stop // size))
+        return cls(reader, iter(chunks), len(chunks), options, own_bytes)
 
     @classmethod
     def of_ids(

@@ -21,6 +21,7 @@ from actfeed_storage.format.arrays import (
 from actfeed_storage.format.history import History
 from actfeed_storage.format.manifest import Manifest
 from actfeed_storage.io.files import Files
+from actfeed_storage.order.selection import Selection
 from actfeed_storage.read.advice import Chunking, layout_problem, rewrite_command
 from actfeed_storage.read.chunks import ChunkReader
 from actfeed_storage.read.scan import SERIAL, ScanOptions
@@ -141,7 +142,8 @@ class Store(ABC):
         """The array meant when a feed names none."""
         arrays = [self._stored(name, View(name, shape)) for name, shape in self._shapes.items()]
         candidates = (
-            [array.name for array in arrays if array.is_activation]
+            # One that was added later must not make a program that named none ambiguous.
+            [array.name for array in arrays if array.is_activation and not array.digest]
             or [array.name for array in arrays if array.row_shape]
             or list(self._shapes)
         )
@@ -186,6 +188,9 @@ class Store(ABC):
     def item_ends(self, items: int, options: ScanOptions = SERIAL) -> Ids:
         """The row after each of the first `items` items."""
         return np.arange(1, items + 1, dtype=np.int64) * self._widest.fan
+
+    def require_held(self, names: Iterable[str], selection: Selection) -> None:  # noqa: B027
+        """Refuse a selection with rows that these arrays have dropped."""
 
     def layout_advice(self, name: str) -> str | None:
         """Why shuffled reads of that array are slow, if they are, and the command that helps."""

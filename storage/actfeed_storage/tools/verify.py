@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
-from actfeed_proto.errors import CorruptDataError, Error, StorageError
+from actfeed_proto.errors import CorruptDataError, DroppedRowsError, Error, StorageError
 from actfeed_storage.derived.moments.packs import damaged_packs
 from actfeed_storage.derived.subsets import list_subsets, load_subset
 from actfeed_storage.format.history import read_page
@@ -17,6 +17,7 @@ from actfeed_storage.format.manifest import ITEM_ENDS, METADATA, Manifest
 from actfeed_storage.io.files import MAX_METADATA_BYTES, Files
 from actfeed_storage.io.local_files import LocalFiles
 from actfeed_storage.read.chunks import BadChunkError, ChunkReader
+from actfeed_storage.read.dropped import DroppableReader
 from actfeed_storage.read.native import NativeStore
 from actfeed_storage.read.scan import in_order
 from actfeed_storage.read.store import Store
@@ -56,11 +57,12 @@ def verify(
             yield Finding(name, store.files.location, None, str(error), harmless=harmless)
     if store.manifest and store.items:
         readers.append(NativeStore(store.files, store.manifest).open_reader(ITEM_ENDS))
-    done, total = 0, sum(map(_chunk_count, readers))
+    dropped = store.manifest.dropped if store.manifest else ()
+    done, total = 0, sum(len(some) for reader in readers for some in _held(reader, dropped))
     for reader in readers:
         bad_files = set()
         last: Finding | None = None
-        for count, findings in _check_array(store.files, reader):
+        for count, findings in _check_array(store.files, reader, dropped):
             done += count
             progress(done, total)
             for finding in findings:
@@ -73,7 +75,7 @@ def verify(
             yield last
         if store.manifest:
             layout = Layout.of(store.manifest, reader.info)
-            yield from _check_for_zarr(store.files, layout, reader, bad_files)
+            yield from _check_for_zarr(store.files, layout, reader, bad_files, dropped)
     if store.manifest:
         yield from _check_history(store.files, store.manifest)
     yield from _check_subsets(store)
@@ -108,16 +110,27 @@ def _chunk_count(reader: ChunkReader) -> int:
     return -(-reader.rows // reader.info.chunk_rows)
 
 
-def _check_array(files: Files, reader: ChunkReader) -> Iterator[tuple[int, list[Finding]]]:
+def _held(reader: ChunkReader, dropped: Sequence[range]) -> list[range]:
+    """The chunks that have not been dropped."""
+    size, dropped = reader.info.chunk_rows, dropped if reader.info.is_activation else ()
+    starts = [0, *(rows.stop // size for rows in dropped)]
+    return list(map(range, starts, [*(r.start // size for r in dropped), _chunk_count(reader)]))
+
+
+def _check_array(
+    files: Files, reader: ChunkReader, dropped: Sequence[range]
+) -> Iterator[tuple[int, list[Finding]]]:
     size = reader.info.chunk_bytes
     step = max(1, min(_TASK_CHUNKS, _TASK_BYTES // size))
     threads = max(1, min(files.concurrency, _MEMORY_BYTES // (step * size + reader.scratch_bytes)))
-    chunks = range(_chunk_count(reader))
 
     def check(group: range) -> tuple[int, list[Finding]]:
         return len(group), _check(files, reader, group)
 
-    tasks = (functools.partial(check, chunks[start : start + step]) for start in chunks[::step])
+    groups = (
+        some[at:][:step] for some in _held(reader, dropped) for at in range(0, len(some), step)
+    )
+    tasks = (functools.partial(check, group) for group in groups)
     with ThreadPoolExecutor(threads, "actfeed-verify") as pool:
         yield from in_order(tasks, pool, threads)
 
@@ -125,6 +138,10 @@ def _check_array(files: Files, reader: ChunkReader) -> Iterator[tuple[int, list[
 def _check(files: Files, reader: ChunkReader, chunks: range) -> list[Finding]:
     try:
         reader.read(chunks, list(np.empty((len(chunks), reader.info.chunk_bytes), np.uint8)))
+    except DroppedRowsError:  # Its writer has dropped them since the store was opened.
+        half = len(chunks) // 2
+        halves = (chunks[:half], chunks[half:]) if half else ()
+        return [finding for some in halves for finding in _check(files, reader, some)]
     except StorageError as error:
         if isinstance(error, BadChunkError):
             file, fault = error.file, error.fault
@@ -147,7 +164,7 @@ def _join(first: Finding, second: Finding) -> Finding | None:
 
 
 def _check_for_zarr(
-    files: Files, layout: Layout, reader: ChunkReader, known: set[str]
+    files: Files, layout: Layout, reader: ChunkReader, known: set[str], dropped: Sequence[range]
 ) -> Iterator[Finding]:
     """What actfeed does without, but other Zarr readers need: array metadata and indexes."""
     from actfeed_storage.read.anyzarr.native_array import open_native_array
@@ -163,8 +180,10 @@ def _check_for_zarr(
         sound = False
     if not sound:
         yield Finding(name, files.name(key), None, "is missing, damaged or out of date")
-    indexed = open_native_array(files, layout, reader.rows)
-    for first in range(0, _chunk_count(reader), layout.shard_chunks):
+    indexed = DroppableReader(open_native_array(files, layout, reader.rows), files, layout.store_id)
+    for first in (
+        first for some in _held(reader, dropped) for first in some[:: layout.shard_chunks]
+    ):
         if files.name(layout.key(first // layout.shard_chunks)) not in known:
             start = first * reader.info.chunk_rows
             rows = range(start, min(reader.rows, start + layout.shard_rows))

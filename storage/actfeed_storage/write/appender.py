@@ -7,16 +7,27 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TypeVar, cast
 
+import numpy as np
+
 from actfeed_proto.errors import InvalidArgumentError, MismatchError, StorageError
+from actfeed_proto.spelling import option
 from actfeed_storage.base.dtypes import Array, Ids
 from actfeed_storage.format.manifest import ITEM_ENDS, Manifest
+from actfeed_storage.format.spans import default_span_rows
 from actfeed_storage.write.assembly import Assembly
 from actfeed_storage.write.background import BackgroundWriter
 from actfeed_storage.write.committer import Committer
 from actfeed_storage.write.folder import FolderSink
 from actfeed_storage.write.items import COORDS, agreed_lengths, appended_item_ends
+from actfeed_storage.write.keeping import POLL_SECONDS, Keeper
 from actfeed_storage.write.pieces import LocalPieces, Outline, check_pieces, checked_cover, joined
-from actfeed_storage.write.rows import WriteOptions, checked_rows, common_length, with_layout
+from actfeed_storage.write.rows import (
+    WriteOptions,
+    checked_rows,
+    common_length,
+    with_keep,
+    with_layout,
+)
 from actfeed_storage.write.shards import Part, ShardWriter
 from actfeed_storage.write.sums import SumWorkers
 from actfeed_storage.write.team import ALONE, Team, together
@@ -52,6 +63,7 @@ class Appender:
         # Rank 0 makes these when it has the first rows, and the first items.
         self._row_writer: ShardWriter | None = None
         self._item_writer: ShardWriter | None = None
+        self._keeper: Keeper | None = None
         self._summing = SumWorkers()
         self._commit_due = time.monotonic() + _COMMIT_SECONDS
 
@@ -59,6 +71,7 @@ class Appender:
             vet = self._refuse_unfinished_job
             self._committer = committer = Committer(self._sink, mode, vet, options.provenance)
             if committer.manifest.arrays:
+                committer.manifest = with_keep(committer.manifest, options)
                 warn_unused(self._where, options, committer.manifest)
             return committer.token, committer.manifest, options
 
@@ -87,9 +100,13 @@ class Appender:
             return
         count = common_length(whole, self.rows)
         arrays, manifest, ends = self._checked(whole, count, lengths, whole.get(COORDS))
-        if count or len(ends):
-            with self._appending(manifest, count, ends) as writer:
-                self._write(writer, self.rows, arrays)
+        first = self.rows
+        while self.rows < first + count or len(ends):
+            rows = self._waited_for(manifest, range(self.rows, first + count), ends)
+            own, ends = np.split(ends, [ends.searchsorted(rows.stop, "right")])
+            piece = slice(rows.start - first, rows.stop - first)
+            with self._appending(manifest, len(rows), own) as writer:
+                self._write(writer, self.rows, {name: v[piece] for name, v in arrays.items()})
 
     def commit(self) -> None:
         """Make every appended row durable and visible to new feeds."""
@@ -147,12 +164,20 @@ class Appender:
         _, manifest, ends = self._on_rank_0(
             "append", lambda: self._checked(no_rows, count, lengths, joined(coords))
         )
+        _check_fits(manifest, count, "an append of pieces")
         if count or len(ends):
             rows, rank = range(self.rows, self.rows + count), self._team.rank
+            # As many rows again may pass through the ranks' scratch files.
+            room = range(rows.start, rows.stop + count)
+            while manifest.keep and count and not self._has_room(manifest, room):
+                time.sleep(POLL_SECONDS)  # Outside any collective, since those time out.
             assembly = Assembly(self._sink, outlines, mine, rank, rows, manifest.shard_rows)
             with self._left_on_failure(), closing(assembly):
                 self._write_assembly(assembly, manifest, ends)
             self.rows = rows.stop
+
+    def _has_room(self, manifest: Manifest, rows: range) -> bool:
+        return bool(self._on_rank_0("append", lambda: self._turn(manifest, rows, len(rows))))
 
     def _write_assembly(self, assembly: Assembly, manifest: Manifest, ends: Ids) -> None:
         appending = ExitStack()
@@ -204,24 +229,50 @@ class Appender:
         ends = appended_item_ends(lengths, coords, count, self.rows, self._items)
         if not manifest.arrays:
             manifest = with_layout(manifest, arrays, self._options)
+            if count or len(ends):
+                warn_unused(self._where, self._options, manifest)
+        _check_fits(manifest, int(np.diff(ends, prepend=self.rows).max(initial=0)), "an item")
         return arrays, manifest, ends
+
+    def _waited_for(self, manifest: Manifest, wanted: range, ends: Ids) -> range:
+        """The first of these rows that the disk limit has room for: whole items, of one span."""
+        if not (manifest.keep and wanted):
+            return wanted
+        least = int(ends[ends > wanted.start][0]) - wanted.start if len(ends) else 1
+        wanted = wanted[: max(least, manifest.span_rows - wanted.start % manifest.span_rows)]
+        while not (rows := self._turn(manifest, wanted, least)):
+            time.sleep(POLL_SECONDS)
+        return range(rows.start, int(ends[ends <= rows.stop][-1])) if len(ends) else rows
+
+    def _turn(self, manifest: Manifest, wanted: range, least: int) -> range:
+        with self._changing():
+            self._begin(manifest)
+            assert self._keeper
+            rows = self._keeper.turn(wanted, least)
+        if not rows and self.rows > self._own_committer.committed.head.rows:
+            self._commit()  # The followers may be waiting for these rows.
+        return rows
+
+    def _begin(self, manifest: Manifest) -> ShardWriter:
+        committer = self._own_committer
+        if not self._row_writer:
+            committer.change(finished=False)
+            committer.commit()
+            if not committer.manifest.arrays:
+                committer.lay_out(manifest)
+            # The store will hold rows that no job wrote, so none may resume it.
+            committer.change(finished=False, job=None, bookmark=None)
+            self._row_writer = ShardWriter(self._sink, manifest, manifest.arrays.values())
+            if manifest.keep:
+                self._keeper = Keeper(self._sink, committer, recomputes=False)
+        return self._row_writer
 
     @contextmanager
     def _appending(self, manifest: Manifest, count: int, ends: Ids) -> Iterator[ShardWriter]:
         """One accepted append. The block writes its `count` rows."""
         committer = self._own_committer
-        if is_new := not committer.manifest.arrays:
-            warn_unused(self._where, self._options, manifest)
         with self._changing():
-            if not self._row_writer:
-                committer.change(finished=False)
-                committer.commit()
-                if is_new:
-                    committer.lay_out(manifest)
-                # The store will hold rows that no job wrote, so none may resume it.
-                committer.change(finished=False, job=None)
-                self._row_writer = ShardWriter(self._sink, manifest, manifest.arrays.values())
-            yield self._row_writer
+            yield self._begin(manifest)
             if len(ends):
                 if not self._items:
                     committer.create(ITEM_ENDS)
@@ -230,7 +281,8 @@ class Appender:
                 self._item_writer.write(self._items, {ITEM_ENDS.name: ends})
             self.rows += count
             self._items += len(ends)
-        if time.monotonic() >= self._commit_due:
+        ends_a_span = self.rows % default_span_rows(manifest) < count
+        if ends_a_span or time.monotonic() >= self._commit_due:
             self._commit()
 
     def _write(self, writer: ShardWriter, start: int, arrays: Mapping[str, Array]) -> None:
@@ -306,11 +358,23 @@ class Appender:
     def _refuse_unfinished_job(self, manifest: Manifest) -> None:
         """A job commits at the ends of shards, which may lie inside an item."""
         job = manifest.job
-        if job and job.get("item_boundaries") and manifest.head.rows != job.get("rows"):
+        if not job:
+            return
+        cut = job.get("item_boundaries") and manifest.head.rows != job.get("rows")
+        was_finished = manifest.finished or manifest.head[:2] in manifest.earlier_ends
+        if cut or (job.get("rows") is None and not was_finished):
             raise InvalidArgumentError(
                 f"{self._where} holds the first {manifest.head.rows:,} rows of an unfinished "
                 "harvest, import or conversion; run that again to finish it, then append"
             )
+
+
+def _check_fits(manifest: Manifest, rows: int, what: str) -> None:
+    if manifest.keep and rows > manifest.span_rows:
+        raise InvalidArgumentError(
+            f"{what} has {rows:,} rows, and the disk limit allows {manifest.span_rows:,}, which is "
+            f"a span; split it, or write a new store with a larger {option('keep')}"
+        )
 
 
 def _digested(part: Part) -> Part:

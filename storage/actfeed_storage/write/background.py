@@ -22,6 +22,7 @@ class BackgroundWriter:
     """Makes one part of each shard. The caller waits only when the disk has fallen behind."""
 
     def __init__(self, sink: Sink, manifest: Manifest, options: WriteOptions) -> None:
+        self.arrays = manifest.arrays
         self._manifest = manifest
         self._options = options
         self._tasks = TaskQueue("write")

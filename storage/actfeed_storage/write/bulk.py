@@ -1,34 +1,34 @@
-"""Writes a job of known size from one rank or many, and resumes it under any number of them."""
+"""Writes a job from one rank or many, and resumes it under any number of them."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-import numpy as np
-
-from actfeed_proto.errors import MismatchError, StoreExistsError
+from actfeed_proto.errors import StoreExistsError, StoreLockedError
 from actfeed_proto.spelling import option
-from actfeed_storage.format.manifest import ITEM_ENDS, Manifest
+from actfeed_storage.format.manifest import Manifest
+from actfeed_storage.format.places import read_places
 from actfeed_storage.write.background import BackgroundWriter
 from actfeed_storage.write.committer import Committer
 from actfeed_storage.write.folder import FolderSink
-from actfeed_storage.write.job import Job, JobReader, describe, differences
+from actfeed_storage.write.job import AnyJob, Job, JobReader, OpenJob, agreed, describe, differences
+from actfeed_storage.write.keeping import owes_rows
 from actfeed_storage.write.metadata import existing_manifest
-from actfeed_storage.write.rounds import CommitSchedule, Rounds
-from actfeed_storage.write.rows import WriteOptions, checked_rows, with_layout
-from actfeed_storage.write.shards import write_array
-from actfeed_storage.write.sink import Sink
-from actfeed_storage.write.team import ALONE, Team, together
+from actfeed_storage.write.rounds import Rounds
+from actfeed_storage.write.rows import WriteOptions, checked_rows, with_keep, with_layout
+from actfeed_storage.write.schedule import CommitSchedule
+from actfeed_storage.write.team import ALONE, Team, on_rank_0, together
 from actfeed_storage.write.unused import warn_unused
 
-__all__ = ["ALONE", "Job", "Team", "has_rows_to_write", "write_job"]
+__all__ = ["ALONE", "Job", "Team", "has_rows_to_write", "refuse_store", "write_job"]
 
 
 def write_job(
     path: str | Path,
-    job: Job,
+    job: AnyJob,
     options: WriteOptions,
     *,
     overwrite: bool = False,
@@ -38,43 +38,53 @@ def write_job(
     """Write `job` to the store at `path`, or the rest of it. Returns the store's rows.
 
     Every rank of `team` makes the same call. `progress` gets the rows done over all ranks, which
-    is an estimate within a round, and the total.
+    is an estimate within a round, and the total as far as that is known.
     """
     sink = FolderSink(path)
-    described, *others = together(team, lambda: describe(job, options))
-    for rank, other in enumerate(others, 1):
-        if found := differences(other, described):
-            raise MismatchError(
-                f"rank {rank} has another job than rank 0 ({found}); give all the same arguments"
-            )
-    report = progress or (lambda done, total: None)
+    where, described = sink.files.location, agreed(team, lambda: describe(job, options))
+    vet = partial(_refuse_another, where, job, described)
     schedule: CommitSchedule | None = None
 
-    def prepare() -> tuple[Manifest, str] | None:
-        """None if the job is finished. That store is not claimed, since it may be read-only."""
+    def report(done: int) -> None:
+        if progress:
+            progress(done, job.total(done))
+
+    def prepare() -> tuple[Manifest, str | None]:
+        """A store with nothing to write is not claimed, since it may be read-only."""
         nonlocal schedule
         existing = None if overwrite else existing_manifest(sink)
-        if existing and _is_finished(existing, described):
-            warn_unused(sink.files.location, options, existing)
-            return None
-        vet = partial(_refuse_another, sink, described)
+        if existing and _is_finished(existing, job, described):
+            places = read_places(Path(where), existing.id)[0] if existing.dropped else []
+            if not owes_rows(existing, places):
+                warn_unused(where, options, existing)
+                return existing, None
         committer = Committer(sink, "w" if overwrite else "a", vet, options.provenance)
         stack.callback(committer.close)
-        committer.change(job=described, finished=False)
-        report(committer.rows, job.rows)
-        _lay_out(sink, committer, job, reader, options)
+        report(committer.rows)
+        _lay_out(where, committer, job, reader, options)
+        committer.change(finished=_is_finished(committer.manifest, job, described))
+        if committer.rows:
+            committer.commit()  # So that a follower that opens now sees a growing store as one.
+        committer.change(job=described)
         schedule = stack.enter_context(closing(CommitSchedule(sink, committer, job)))
         return committer.manifest, committer.token
 
+    def writer_of(manifest: Manifest) -> BackgroundWriter:
+        return stack.enter_context(closing(BackgroundWriter(sink, manifest, options)))
+
     with ExitStack() as stack:
         reader = stack.enter_context(closing(JobReader(job)))
-        if prepared := together(team, lambda: None if team.rank else prepare())[0]:
-            manifest, token = prepared
+        manifest, token = on_rank_0(team, prepare)
+        rows = manifest.head.rows
+        if token:
             together(team, lambda: sink.join(token))
-            writer = stack.enter_context(closing(BackgroundWriter(sink, manifest, options)))
-            Rounds(job, manifest, team, reader, writer, schedule, report).run()
-    report(job.rows, job.rows)
-    return job.rows
+            writer, rewriter = writer_of(manifest), None
+            if manifest.keep:
+                droppable = {name: a for name, a in manifest.arrays.items() if a.is_activation}
+                rewriter = writer_of(replace(manifest, arrays=droppable))
+            rows = Rounds(job, manifest, team, reader, writer, schedule, report, rewriter).run(rows)
+    report(rows)
+    return rows
 
 
 def has_rows_to_write(path: str | Path, job: Job, options: WriteOptions) -> bool:
@@ -82,39 +92,48 @@ def has_rows_to_write(path: str | Path, job: Job, options: WriteOptions) -> bool
     existing, described = existing_manifest(FolderSink(path)), describe(job, options)
     if existing is None or not existing.commits:
         return True
-    return existing.job == described and not _is_finished(existing, described)
+    return existing.job == described and not _is_finished(existing, job, described)
 
 
-def _is_finished(manifest: Manifest, described: Mapping[str, Any]) -> bool:
+def refuse_store(where: str, existing: Manifest, difference: str) -> NoReturn:
+    raise StoreExistsError(
+        f"{where} already holds {existing.head.rows:,} rows written "
+        + (f"with other settings ({difference})" if difference else "in another way")
+        + f"; choose another path, or replace it with {option('overwrite=True')}"
+    )
+
+
+def _is_finished(manifest: Manifest, job: AnyJob, described: Mapping[str, Any]) -> bool:
     # The rows are compared too, because a Writer can mark a store finished part way through a job.
-    whole = manifest.head.rows == described["rows"]
-    return bool(whole and manifest.finished and manifest.job == described)
+    if isinstance(job, OpenJob):
+        return manifest.finished and manifest.head == job.after and job.known == job.after.rows
+    return manifest.finished and manifest.job == described and manifest.head.rows == job.rows
 
 
-def _refuse_another(sink: Sink, described: Mapping[str, Any], existing: Manifest) -> None:
-    if existing.job != described:
-        found = existing.job and differences(existing.job, described)
-        raise StoreExistsError(
-            f"{sink.files.location} already holds {existing.head.rows:,} rows written "
-            + (f"with other settings ({found})" if found else "in another way")
-            + f"; choose another path, or replace it with {option('overwrite=True')}"
-        )
+def _refuse_another(
+    where: str, job: AnyJob, described: Mapping[str, Any], existing: Manifest
+) -> None:
+    if isinstance(job, OpenJob):
+        if existing.head != job.after:
+            raise StoreLockedError(f"another writer has just changed {where}; run this again")
+    elif existing.job != described:
+        refuse_store(where, existing, differences(existing.job, described) if existing.job else "")
 
 
 def _lay_out(
-    sink: Sink, committer: Committer, job: Job, reader: JobReader, options: WriteOptions
+    where: str, committer: Committer, job: AnyJob, reader: JobReader, options: WriteOptions
 ) -> None:
     manifest = committer.manifest
-    if is_new := job.rows and not manifest.arrays:
+    if isinstance(job, OpenJob) and job.after.rows != manifest.head.rows:
+        raise StoreLockedError(f"{where} has just been removed; run this again")
+    if is_new := job.known and not manifest.arrays:
         # The first batch fixes the layout, and is then written like any other.
-        reader.seek(0, job.rows)
+        reader.seek(0, job.known)
         first = checked_rows(reader.peek(), manifest, options, 0)
-        manifest = with_layout(manifest, first, options, job.rows)
-    warn_unused(sink.files.location, options, manifest)
+        manifest = with_layout(manifest, first, options, job.expected_rows)
+    elif manifest.arrays:
+        manifest = with_keep(manifest, options)
+    warn_unused(where, options, manifest)
     if is_new:
         committer.lay_out(manifest)
-    if job.item_ends is not None and len(job.item_ends):
-        # All are written at once: each commit says how many of them count.
-        if not manifest.head.items:
-            committer.create(ITEM_ENDS)
-        write_array(sink, manifest, ITEM_ENDS, [np.ascontiguousarray(job.item_ends, np.int64)])
+    committer.change(keep=manifest.keep, span_rows=manifest.span_rows)

@@ -1,59 +1,145 @@
-"""Adds a column to a store that has its rows already."""
+"""Adds arrays to a store that has its rows already, all at once or not at all."""
 
-import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 from actfeed_proto.errors import InvalidArgumentError, NotFoundError, StoreExistsError
 from actfeed_storage.base.dtypes import Array
-from actfeed_storage.format.arrays import ArrayInfo
+from actfeed_storage.format.arrays import ArrayInfo, check_chunk_bytes
 from actfeed_storage.format.manifest import Manifest, check_array_name
+from actfeed_storage.write.background import BackgroundWriter
 from actfeed_storage.write.committer import Committer
 from actfeed_storage.write.folder import FolderSink
+from actfeed_storage.write.job import Job, JobReader, agreed, describe
 from actfeed_storage.write.metadata import existing_manifest
-from actfeed_storage.write.rows import WriteOptions, checked_array, chunked
-from actfeed_storage.write.shards import write_array
+from actfeed_storage.write.rounds import Rounds
+from actfeed_storage.write.rows import WriteOptions, checked_array, checked_rows, chunked
+from actfeed_storage.write.schedule import Schedule
+from actfeed_storage.write.shards import Part
+from actfeed_storage.write.sums import new_sums
+from actfeed_storage.write.team import ALONE, Team, on_rank_0, together
 
 _STEP_ROWS = 1 << 20
 
 
 def write_column(path: str | Path, name: str, values: Array, options: WriteOptions) -> None:
-    """The commit chain and the default shuffle stay as they are, and so do feeds' orders."""
     sink = FolderSink(path)
-    root = sink.files.location
-    check_array_name(name)
+    manifest = extensible(sink.files.location, existing_manifest(sink), [name])
+    if values.shape != (manifest.head.rows,):
+        raise InvalidArgumentError(
+            f"column {name!r} has shape {list(values.shape)}; "
+            f"give one value for each of the store's {manifest.head.rows:,} rows"
+        )
 
-    def vet(manifest: Manifest | None) -> None:
-        if manifest is None or not manifest.head.rows:
-            raise NotFoundError(f"there is no store with rows at {root}; check the path")
-        if manifest.job and not manifest.finished:
-            raise InvalidArgumentError(
-                f"{root} is an unfinished harvest, import or conversion; run that again to "
-                "finish it, then add the column"
-            )
+    def read(start: int, stop: int) -> Iterator[Mapping[str, Array]]:
+        for at in range(start, stop, _STEP_ROWS):
+            yield {name: checked_array(name, values[at : min(stop, at + _STEP_ROWS)], options, at)}
+
+    for _ in read(0, len(values)):  # A bad value is refused before the store is touched.
+        pass
+    add_arrays(path, manifest, Job(len(values), {}, read), options)
+
+
+def extensible(root: str, manifest: Manifest | None, names: list[str]) -> Manifest:
+    """The manifest of a store that can take arrays of these names, or an error."""
+    if manifest is None or not manifest.head.rows:
+        raise NotFoundError(f"there is no store with rows at {root}; check the path")
+    if manifest.job and not manifest.finished:
+        raise InvalidArgumentError(
+            f"{root} is an unfinished harvest, import or conversion; run that again to "
+            "finish it, then add to it"
+        )
+    for name in map(check_array_name, names):
         if name in manifest.arrays:
             raise StoreExistsError(f"{root} already has an array {name!r}; choose another name")
-        if values.shape != (manifest.head.rows,):
-            raise InvalidArgumentError(
-                f"column {name!r} has shape {list(values.shape)}; "
-                f"give one value for each of the store's {manifest.head.rows:,} rows"
-            )
+    return manifest
 
-    def batches() -> Iterator[Array]:
-        for start in range(0, len(values), _STEP_ROWS):
-            yield checked_array(name, values[start : start + _STEP_ROWS], options, start)
 
-    vet(existing_manifest(sink))
-    for _ in batches():  # A bad value is refused before the store is touched.
-        pass
-    with contextlib.closing(Committer(sink, "a", vet, {})) as committer:
-        manifest = committer.manifest
-        vet(manifest)  # The store may have been removed before it was claimed.
-        info = chunked(manifest, ArrayInfo(name, values.dtype.name, (), 1))
-        committer.create(info)
-        checksums = write_array(sink, manifest, info, batches()).checksums[name]
-        info = dataclasses.replace(info, digest=hashlib.sha256(checksums).hexdigest()[:32])
-        committer.change(arrays={**manifest.arrays, name: info})
-        committer.commit()
+def add_arrays(
+    path: str | Path,
+    checked: Manifest,
+    job: Job,
+    options: WriteOptions,
+    *,
+    changes: Mapping[str, Any] | None = None,
+    team: Team = ALONE,
+    progress: Callable[[int, int], None] | None = None,
+) -> None:
+    """Add the arrays of `job` to the store that `checked` describes, with these `changes` to it.
+
+    The commit chain and the default shuffle stay as they are, and so do feeds' orders.
+    """
+    sink = FolderSink(path)
+    root, schedule = sink.files.location, None
+    agreed(team, lambda: describe(job, options))
+
+    def prepare() -> tuple[Manifest, str]:
+        nonlocal schedule
+        reader.seek(0, job.rows)
+        first = checked_rows(reader.peek(), Manifest(), options, 0)
+        committer = Committer(sink, "a", lambda _: None, options.provenance)
+        stack.callback(committer.close)
+        manifest = extensible(root, committer.manifest, list(first))
+        if (manifest.head, manifest.job) != (checked.head, checked.job):
+            raise InvalidArgumentError(f"another writer has just changed {root}; run this again")
+        infos = (
+            ArrayInfo(name, rows.dtype.name, rows.shape[1:], 1) for name, rows in first.items()
+        )
+        new = {info.name: chunked(manifest, info) for info in infos}
+        stack.callback(committer.discard)
+        for info in new.values():
+            check_chunk_bytes(info.name, info.chunk_bytes)
+            committer.create(info)
+        committer.change(**changes or {})
+        manifest = dataclasses.replace(manifest, arrays=new, keep=0)
+        schedule = stack.enter_context(closing(_AtOnce(committer, manifest)))
+        return manifest, committer.token
+
+    def report(done: int) -> None:
+        if progress:
+            progress(done, job.rows)
+
+    with ExitStack() as stack:
+        reader = stack.enter_context(closing(JobReader(job)))
+        manifest, token = on_rank_0(team, prepare)
+        together(team, lambda: sink.join(token))
+        writer = stack.enter_context(closing(BackgroundWriter(sink, manifest, options)))
+        report(Rounds(job, manifest, team, reader, writer, schedule, report).run(0))
+
+
+class _AtOnce(Schedule):
+    """Commits the arrays of `new` when they are whole."""
+
+    def __init__(self, committer: Committer, new: Manifest) -> None:
+        super().__init__()
+        self._committer = committer
+        self._arrays = new.arrays
+        self._sums = new_sums(new)
+        self._digests = {name: hashlib.sha256() for name in new.arrays}
+        self._waiting: dict[int, Part] = {}
+        self._rows = 0
+
+    def _add(self, parts: list[Part]) -> None:
+        self._waiting.update((part.start, part) for part in parts)
+        while part := self._waiting.pop(self._rows, None):
+            self._rows = part.stop
+            for name, digest in self._digests.items():
+                digest.update(part.checksums[name])
+            for name, total in self._sums.items():
+                total.merge(part.sums[name])
+
+    def _end(self, finished: bool) -> None:
+        if finished:
+            committer, digests = self._committer, self._digests
+            assert self._rows == committer.rows
+            new = {
+                name: dataclasses.replace(info, digest=digests[name].hexdigest()[:32])
+                for name, info in self._arrays.items()
+            }
+            committer.sums.update(self._sums)
+            committer.change(arrays={**committer.manifest.arrays, **new})
+            committer.commit()

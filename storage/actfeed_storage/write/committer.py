@@ -4,13 +4,23 @@ import collections
 import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from actfeed_proto.errors import Error, InvalidArgumentError, StoreExistsError
 from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.format.layout import Layout
-from actfeed_storage.format.manifest import ATTRIBUTE, GROUP, ITEM_ENDS, METADATA, Manifest
+from actfeed_storage.format.manifest import (
+    ATTRIBUTE,
+    GROUP,
+    ITEM_ENDS,
+    METADATA,
+    MOST_ENDS,
+    End,
+    Manifest,
+)
+from actfeed_storage.format.spans import with_dropped, without_dropped
 from actfeed_storage.write.metadata import (
     discard_uncommitted,
     existing_manifest,
@@ -121,9 +131,13 @@ class Committer:
         """Publish `manifest`. Its own file goes last, since that is all that readers go by."""
         self._replace_old()
         sink, old, new = self._sink, self.committed, self.manifest
+        end, known = End(*old.head[:2]), [0, *(end.rows for end in old.earlier_ends)]
+        if old.finished and not new.finished and end.rows not in known:
+            self.change(earlier_ends=(*old.earlier_ends, end)[-MOST_ENDS:])
+            new = self.manifest
         if new.head != old.head or new.arrays != old.arrays:
             write_shapes(sink, new)
-        if new.head.rows != old.head.rows:
+        if new.head.rows != old.head.rows or (new.head.rows and new.arrays != old.arrays):
             save_sums(sink, new, self.sums)
         if new.head != old.head:
             self.manifest = write_pages(sink, new)
@@ -132,6 +146,24 @@ class Committer:
             self._publish(self.manifest)
         for key in spare:
             sink.remove(key)
+
+    def drop(self, spans: Sequence[range]) -> None:
+        """The manifest goes first, so that no reader takes a missing file for damage."""
+        self._set_dropped(with_dropped(self.committed.dropped, spans))
+        arrays, size = self.committed.arrays.values(), self.committed.shard_rows
+        for name in (info.name for info in arrays if info.is_activation):
+            for start in itertools.chain(*(span[::size] for span in spans)):
+                self._sink.remove(f"{name}/c/{start // size}")
+
+    def restore(self, span: range) -> None:
+        """A dropped span's shards are durable again."""
+        self._set_dropped(without_dropped(self.committed.dropped, span))
+
+    def discard(self) -> None:
+        """Remove what was written and never committed, if the store is still this writer's."""
+        with contextlib.suppress(OSError, Error):  # The next claim does it otherwise.
+            if self._sink.is_claimed() and (found := existing_manifest(self._sink)):
+                discard_uncommitted(self._sink, found)
 
     def close(self) -> None:
         try:
@@ -145,6 +177,10 @@ class Committer:
         attributes = {ATTRIBUTE: manifest.to_attribute()}
         write_metadata(self._sink, METADATA, {**GROUP, "attributes": attributes})
         self.committed = manifest
+
+    def _set_dropped(self, dropped: tuple[range, ...]) -> None:
+        self._publish(dataclasses.replace(self.committed, dropped=dropped))
+        self.change(dropped=dropped)
 
     def _replace_old(self) -> None:
         if self._replacing:

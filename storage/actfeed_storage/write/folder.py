@@ -10,6 +10,7 @@ from pathlib import Path
 from actfeed_proto.errors import StorageError
 from actfeed_storage.base.dtypes import Bytes
 from actfeed_storage.format.manifest import ITEM_ENDS
+from actfeed_storage.format.places import LOCK_FILE, PLACES
 from actfeed_storage.io.durable import (
     PARTIAL,
     local_root,
@@ -20,7 +21,7 @@ from actfeed_storage.io.durable import (
 )
 from actfeed_storage.io.files import skip_bytes
 from actfeed_storage.io.local_files import LocalFiles
-from actfeed_storage.write.lock import LOCK_FILE, Fence, WriterLock
+from actfeed_storage.write.lock import Fence, WriterLock
 from actfeed_storage.write.sink import Sink, Upload
 
 _PARTIALS = f".*{PARTIAL}"
@@ -58,6 +59,7 @@ class FolderSink(Sink):
         with contextlib.suppress(OSError):
             if self.is_empty() and self.is_claimed():
                 self._remove_partials()
+                self.remove(PLACES)
         self._lock.release()
         if self._made_root:
             with contextlib.suppress(OSError):  # It stays if a store was written in it.
@@ -77,7 +79,7 @@ class FolderSink(Sink):
         with writing(self._root):
             folder = self._root / key
             names = os.listdir(folder) if folder.is_dir() else []
-        return [name for name in names if name != LOCK_FILE and not fnmatch(name, _PARTIALS)]
+        return [n for n in names if n not in (LOCK_FILE, PLACES) and not fnmatch(n, _PARTIALS)]
 
     def own_folders(self) -> list[str]:
         paths = (self._root / name for name in self.names(""))
@@ -87,6 +89,10 @@ class FolderSink(Sink):
         with writing(self._root):
             is_file = self._root.exists() and not self._root.is_dir()
         return not is_file and set(self.names("")) <= {"lost+found", *apart_from}
+
+    def make_folder(self, key: str) -> None:
+        with writing(self._root):
+            make_folder(self._root / key)
 
     def remove(self, key: str) -> None:
         path = self._root / key
@@ -99,7 +105,8 @@ class FolderSink(Sink):
     def _remove_partials(self) -> None:
         for folder in ("", "*/", f"{ITEM_ENDS.name}/"):
             for partial in self._root.glob(folder + _PARTIALS):
-                partial.unlink(missing_ok=True)
+                if partial.parent.name != PLACES:  # Those are the followers' own.
+                    partial.unlink(missing_ok=True)
 
 
 class _FolderUpload(Upload):

@@ -62,7 +62,7 @@ def _ends(lengths: Array | None, rows: int) -> Ids:
     return ends
 
 
-def check_written_coords(files: Files, manifest: Manifest, ends: Ids, first_item: int) -> None:
+def check_written_coords(files: Files, manifest: Manifest, first_item: int) -> None:
     """`check_coords` for the items from `first_item` on that `manifest` is about to commit.
 
     They are read back, because a job's item may span shards, ranks and runs of the job.
@@ -70,13 +70,13 @@ def check_written_coords(files: Files, manifest: Manifest, ends: Ids, first_item
     info = manifest.arrays.get(COORDS)
     if info is None or not _are_voxels(DTYPES[info.dtype], info.row_shape):
         return
-    reader = NativeStore(files, manifest).open_reader(info)
-    ends = ends[: manifest.head.items]
-    while first_item < len(ends):
-        start = int(ends[first_item - 1]) if first_item else 0
-        step = ends[first_item : np.searchsorted(ends, start + _STEP_ROWS) + 1]
+    store = NativeStore(files, manifest)
+    reader = store.open_reader(info)
+    start, ends = store.item_bounds(range(first_item, store.items))
+    while len(ends):
+        step, ends = np.split(ends, [np.searchsorted(ends, start + _STEP_ROWS) + 1])
         check_coords(reader.read_rows(start, int(step[-1])), step, start, first_item)
-        first_item += len(step)
+        start, first_item = int(step[-1]), first_item + len(step)
     close_idle_files()
 
 

@@ -1,22 +1,69 @@
-"""A write whose rows are known beforehand, and how to tell whether a store is its own."""
+"""A write whose rows can be made again, and how to tell whether a store is its own."""
 
 import hashlib
 import json
 import reprlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.errors import InvalidArgumentError, MismatchError
 from actfeed_proto.spelling import option
 from actfeed_storage.base.dtypes import Array, Ids
+from actfeed_storage.format.manifest import Commit
 from actfeed_storage.write.rows import WriteOptions, common_length
+from actfeed_storage.write.team import Team, together
+
+
+class Note(NamedTuple):
+    """What a commit of some rows records besides them."""
+
+    item_ends: Ids
+    """The row after each item that ends in them."""
+    bookmark: Mapping[str, Any] | None = None
+
+
+class OpenJob(ABC):
+    """A job that finds its rows as it goes. It may have no end, and a later one may extend it."""
+
+    rows = None
+    key: Mapping[str, Any]
+    after: Commit
+    """What the store holds, which the job has found to be its own first rows."""
+    known: int
+    """The rows found so far. They go beyond `after` if there are any more."""
+
+    @property
+    @abstractmethod
+    def expected_rows(self) -> int | None:
+        """An estimate that is the same on all ranks, if there is one."""
+
+    @abstractmethod
+    def total(self, done: int) -> int:
+        """For a report of progress."""
+
+    @abstractmethod
+    def advance(self, start: int, stop: int) -> int:
+        """Find the rows up to `stop` at least, if there are so many, and return `known`.
+
+        All ranks call it together. They have written all rows before `start`.
+        """
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> Iterator[Mapping[str, Array]]:
+        """As `Job.read`, for rows that are known."""
+
+    @abstractmethod
+    def note(self, rows: range) -> Note: ...
 
 
 @dataclass(frozen=True)
 class Job:
+    """A job whose rows are all known beforehand."""
+
     rows: int
     key: Mapping[str, Any]
     """JSON that fixes the rows. A store is resumed only under an equal key."""
@@ -28,9 +75,45 @@ class Job:
     item_ends: Ids | None = None
     """The row after each item."""
 
+    @property
+    def known(self) -> int:
+        return self.rows
 
-def describe(job: Job, options: WriteOptions) -> dict[str, Any]:
+    expected_rows = known
+
+    def total(self, done: int) -> int:
+        return self.rows
+
+    def advance(self, start: int, stop: int) -> int:
+        return self.rows
+
+    def note(self, rows: range) -> Note:
+        return Note(ends_within(np.empty(0) if self.item_ends is None else self.item_ends, rows))
+
+
+AnyJob = Job | OpenJob
+
+
+def ends_within(ends: Array, rows: range) -> Ids:
+    """An empty item goes with the rows before it, or if there are none with the first."""
+    first, last = np.searchsorted(ends, [rows.start or -1, rows.stop], "right")
+    return np.ascontiguousarray(ends[first:last], np.int64)
+
+
+def agreed(team: Team, description: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    described, *others = together(team, description)
+    for rank, other in enumerate(others, 1):
+        if found := differences(other, described):
+            raise MismatchError(
+                f"rank {rank} has another job than rank 0 ({found}); give all the same arguments"
+            )
+    return described
+
+
+def describe(job: AnyJob, options: WriteOptions) -> dict[str, Any]:
     """All that fixes the store's contents, as it reads back from JSON."""
+    if isinstance(job, OpenJob):
+        return describe_open(job.key, options)
     if job.rows < 0:
         raise InvalidArgumentError(f"a job cannot have {job.rows} rows")
     boundaries = None
@@ -41,10 +124,20 @@ def describe(job: Job, options: WriteOptions) -> dict[str, Any]:
                 f"the items' ends must never fall, and the last must be the {job.rows:,} rows"
             )
         boundaries = hashlib.sha256(ends.data).hexdigest()[:32]
+    return _description(int(job.rows), job.key, boundaries, options)
+
+
+def describe_open(key: Mapping[str, Any], options: WriteOptions) -> dict[str, Any]:
+    return _description(None, key, None, options)
+
+
+def _description(
+    rows: int | None, key: Mapping[str, Any], boundaries: str | None, options: WriteOptions
+) -> dict[str, Any]:
     settings = ("dtype", "compression", "chunk_rows", "shard_rows")
     description = {
-        "rows": int(job.rows),  # First, since it tells a user more than the hashes that follow.
-        "key": dict(job.key),
+        "rows": rows,  # First, since it tells a user more than the hashes that follow.
+        "key": dict(key),
         "item_boundaries": boundaries,
         **{name: getattr(options, name) for name in settings},
     }
@@ -82,21 +175,23 @@ def _differences(where: str, theirs: Any, ours: Any) -> Iterator[str]:
 class JobReader:
     """Takes a job's rows in runs. Runs that adjoin share one call of `Job.read`."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: AnyJob) -> None:
         self._job = job
         self._batches: Iterator[Mapping[str, Array]] = iter(())
         self._held: Mapping[str, Array] | None = None
-        self._row = self._stop = 0
+        self._row = self._stop = self._wanted = 0
 
     def seek(self, start: int, stop: int) -> None:
         """Get ready to take rows `start` to `stop`."""
-        if start != self._row or stop > self._stop:
+        self._wanted = stop
+        if start != self._row:
             self.close()
-            self._batches = iter(self._job.read(start, stop))
-            self._row, self._stop = start, stop
+            self._row = self._stop = start
 
     def peek(self) -> Mapping[str, Array]:
         """The next batch, which has at least one row."""
+        if self._row == self._stop:
+            self._batches, self._stop = iter(self._job.read(self._row, self._wanted)), self._wanted
         while self._held is None:
             batch = next(self._batches, None)
             count = 0 if batch is None else common_length(batch, self._row)

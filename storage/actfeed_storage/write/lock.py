@@ -20,11 +20,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from actfeed_proto.errors import StoreLockedError
+from actfeed_storage.format.places import LOCK_FILE, holder_name, lock_holder
 from actfeed_storage.io.durable import partial_path
 
-LOCK_FILE = ".writer.lock"
-
 _BEAT_SECONDS = 1.0
+_TOUCHES_A_BEAT = 4  # A waiting follower, whose timeout may be short, also goes by them.
 _LEASE_SECONDS = 30.0
 
 
@@ -41,7 +41,7 @@ class Fence:
 
     def holds(self) -> bool:
         try:
-            return _holder((self.root / LOCK_FILE).read_bytes()).get("token") == self.token
+            return lock_holder((self.root / LOCK_FILE).read_bytes()).get("token") == self.token
         except FileNotFoundError:
             return False
 
@@ -93,7 +93,7 @@ class WriterLock:
         return True
 
     def _beat(self) -> None:
-        while not self._released.wait(_BEAT_SECONDS):
+        while not self._released.wait(_BEAT_SECONDS / _TOUCHES_A_BEAT):
             with contextlib.suppress(OSError):  # If the lock is lost, the next fence check says so.
                 os.utime(self._file.fileno())
 
@@ -107,7 +107,7 @@ class WriterLock:
         while True:
             with self._path.open("r+b") as file:
                 data = file.read()
-                holder, touched = _holder(data), os.fstat(file.fileno()).st_mtime
+                holder, touched = lock_holder(data), os.fstat(file.fileno()).st_mtime
                 try:
                     locked = _flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
@@ -138,9 +138,8 @@ class WriterLock:
             probe.unlink(missing_ok=True)
 
     def _refusal(self, holder: dict[str, Any]) -> StoreLockedError:
-        who = f" (process {holder.get('pid')!r} on {holder.get('host')!r})" if holder else ""
         return StoreLockedError(
-            f"another writer{who} has {self.fence.root} open; "
+            f"another writer{holder_name(holder)} has {self.fence.root} open; "
             "wait for it or close it, or write to another store. If both are tasks of one job, "
             "as under srun or mpirun, each believes that it writes alone: start them with "
             "torchrun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT for each (a Writer "
@@ -157,13 +156,6 @@ def _flock(file: IO[bytes], operation: int) -> bool:
     except OSError:
         return False
     return True
-
-
-def _holder(data: bytes) -> dict[str, Any]:
-    try:
-        return dict(json.loads(data))
-    except (ValueError, TypeError):
-        return {}
 
 
 def _machine() -> dict[str, str]:

@@ -57,8 +57,10 @@ def discard_uncommitted(sink: Sink, manifest: Manifest) -> None:
             sink.remove(f"{folder}/{name}")
         sink.remove(folder)
     for layout, rows in _layouts(manifest):
-        for shard in sink.names(f"{layout.info.name}/c"):
-            if shard.isdigit() and int(shard) * layout.shard_rows >= rows:
+        dropped = manifest.dropped if layout.info.is_activation else ()
+        for shard in filter(str.isdigit, sink.names(f"{layout.info.name}/c")):
+            start = int(shard) * layout.shard_rows
+            if start >= rows or any(start in each for each in dropped):
                 sink.remove(f"{layout.info.name}/c/{shard}")
     write_shapes(sink, manifest)
 

@@ -13,12 +13,21 @@ from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
 from actfeed_storage.base.arguments import listing
 from actfeed_storage.base.dtypes import DTYPES, Array, first_nonfinite_row, float_name, is_float
+from actfeed_storage.base.sizes import format_size, parse_size
 from actfeed_storage.format.arrays import ArrayInfo, check_chunk_bytes, default_shuffle, widest
 from actfeed_storage.format.manifest import COMPRESSIONS, Manifest, check_array_name
+from actfeed_storage.format.spans import (
+    KEPT_SPANS,
+    default_span_rows,
+    held_rows,
+    room_rows,
+    shard_bytes,
+)
 
 SHARD_BLOCKS = 2048
 _SMALL_SHARD_BLOCKS = 128
 _JOB_SHARDS = 64
+_KEPT_SHARDS = 40  # Four in a span, so that rounding to shards wastes little of a disk limit.
 _NARROW_CHUNK_BYTES = 4 << 10
 
 
@@ -34,6 +43,8 @@ class WriteOptions:
     chunk_rows: int | None = None
     shard_rows: int | None = None
     provenance: Mapping[str, Any] = field(default_factory=dict)
+    keep: int | None = None
+    """The most bytes of activations on disk. With None, a store keeps the limit that it has."""
 
     @classmethod
     def of(
@@ -44,10 +55,13 @@ class WriteOptions:
         chunk_rows: int | None,
         shard_rows: int | None,
         provenance: Mapping[str, Any] | None,
+        keep: int | str | None,
     ) -> Self:
         """From a caller's arguments, in which `dtype` may be torch's, NumPy's or a name."""
         name = None if dtype is None else float_name(dtype)
-        return cls(name, allow_nonfinite, compression, chunk_rows, shard_rows, provenance or {})
+        limit = None if keep is None else parse_size(keep, option("keep"))
+        layout = compression, chunk_rows, shard_rows
+        return cls(name, allow_nonfinite, *layout, provenance or {}, limit)
 
     def __post_init__(self) -> None:
         if self.dtype is not None:
@@ -119,15 +133,56 @@ def with_layout(
     """`manifest` with the layout and the default shuffle that suit these first rows.
 
     A small `total` of rows gets smaller shards, which ranks can share and a rerun can resume from.
+    So does a small disk limit, which drops whole shards.
     """
     infos = [ArrayInfo(name, rows.dtype.name, rows.shape[1:], 1) for name, rows in arrays.items()]
-    block_rows, window_rows = default_shuffle(infos)
-    # A block is one chunk of the widest array, so that a shuffle reads no byte twice.
-    block_rows = options.chunk_rows or min(block_rows, options.shard_rows or block_rows)
+    block_rows = options.chunk_rows or default_shuffle(infos)[0]
+    fitting = None
+    if options.keep and (row_bytes := sum(i.row_bytes for i in infos if i.is_activation)):
+        fitting = options.keep // row_bytes
+        total = min(total or fitting, fitting // 2)
     blocks = SHARD_BLOCKS
     while total and blocks > _SMALL_SHARD_BLOCKS and blocks * block_rows * _JOB_SHARDS > total:
         blocks //= 2
-    shard_rows = options.shard_rows or block_rows * blocks
+    shard_rows = block_rows * blocks
+    while fitting is not None and shard_rows > (options.chunk_rows or 1):
+        if shard_rows * _KEPT_SHARDS <= fitting:
+            break
+        shard_rows //= 2
+    manifest = _with_shards(manifest, infos, options, options.shard_rows or shard_rows)
+    return with_keep(dataclasses.replace(manifest, span_rows=default_span_rows(manifest)), options)
+
+
+def with_keep(manifest: Manifest, options: WriteOptions) -> Manifest:
+    """`manifest` under the disk limit of `options`. A store with no rows gets spans to suit it."""
+    if not options.keep or options.keep == manifest.keep:
+        return manifest
+    if not shard_bytes(manifest):
+        raise InvalidArgumentError(
+            f"{option('keep')} bounds floating-point arrays with two axes or more, and the store "
+            f"has only {listing(manifest.arrays)}; leave it out"
+        )
+    span_rows, shard_rows = default_span_rows(manifest), manifest.shard_rows
+    manifest = dataclasses.replace(manifest, keep=options.keep)
+    room = room_rows(manifest)
+    if not manifest.commits:
+        span_rows = min(span_rows, max(1, room // shard_rows // KEPT_SPANS) * shard_rows)
+    if room < (rows := max(KEPT_SPANS * span_rows, held_rows(manifest, manifest.head.rows))):
+        least = (-(-rows // shard_rows) + 1) * shard_bytes(manifest)
+        raise InvalidArgumentError(
+            f"{option('keep')} ({format_size(options.keep)}) must hold the rows that the store has "
+            f"on disk, and {KEPT_SPANS} spans of {span_rows:,} rows; give at least {least:,} bytes"
+            + ("" if manifest.commits else f", or lower {option('shard_rows')}")
+        )
+    return dataclasses.replace(manifest, span_rows=span_rows)
+
+
+def _with_shards(
+    manifest: Manifest, infos: list[ArrayInfo], options: WriteOptions, shard_rows: int
+) -> Manifest:
+    block_rows, window_rows = default_shuffle(infos)
+    # A block is one chunk of the widest array, so that a shuffle reads no byte twice.
+    block_rows = options.chunk_rows or min(block_rows, shard_rows)
     if shard_rows % block_rows or shard_rows // block_rows > 1 << 16:
         raise InvalidArgumentError(
             f"{option('shard_rows')} ({shard_rows:,}) must be 1 to 65,536 times "

@@ -180,13 +180,3 @@ class _ShardFile:
         with closing(self.upload):
             self.upload.write([data, np.array([google_crc32c.value(data)], "<u4").view(np.uint8)])
             self.upload.publish()
-
-
-def write_array(sink: Sink, manifest: Manifest, info: ArrayInfo, batches: Iterable[Array]) -> Part:
-    """Write one array from its first row on."""
-    with closing(ShardWriter(sink, manifest, [info])) as writer:
-        row = 0
-        for values in batches:
-            writer.write(row, {info.name: values})
-            row += len(values)
-        return writer.seal().result()

@@ -69,6 +69,10 @@ class Sink(ABC):
         """Whether nothing else lies where the store is to be."""
 
     @abstractmethod
+    def make_folder(self, key: str) -> None:
+        """For the files of other programs."""
+
+    @abstractmethod
     def remove(self, key: str) -> None:
         """Remove a file, or a folder with all that is in it, if there is one."""
 

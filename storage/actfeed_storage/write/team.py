@@ -1,7 +1,7 @@
 """The ranks that write one store together."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar, cast
 
 from actfeed_proto import errors
 
@@ -35,6 +35,11 @@ class _Failure(NamedTuple):
 
     kind: str
     message: str
+
+
+def on_rank_0(team: Team, work: Callable[[], T]) -> T:
+    """The result of `work`, which only rank 0 does."""
+    return cast(T, together(team, lambda: None if team.rank else work())[0])
 
 
 def together(team: Team, work: Callable[[], T]) -> list[T]:

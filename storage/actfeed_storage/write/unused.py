@@ -21,9 +21,11 @@ def warn_unused(where: str, options: WriteOptions, manifest: Manifest) -> None:
         "chunk_rows": manifest.block_rows,
         "shard_rows": manifest.shard_rows,
     }
+    if manifest.finished and manifest.job and options.keep not in (None, manifest.keep):
+        _warn("keep", where, "the store is finished")
     arrays = manifest.arrays.values()
     if not arrays:
-        for name in ("dtype", *layout):
+        for name in ("dtype", "keep", *layout):
             if getattr(options, name):
                 _warn(name, where, "the store has no rows, so give it again with the first ones")
         return

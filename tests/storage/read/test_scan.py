@@ -126,7 +126,7 @@ def test_reading_ahead_stays_within_the_memory_allowed(path, tmp_path, threads, 
 def test_a_scan_holds_no_more_than_its_memory_however_slow_its_user(path, threads):
     reader, heard = open_store(path).reader("x"), []
     options = ScanOptions(threads, 8, 1 << 20, lambda *read: heard.append(read[1]))
-    with Scan.of_first(reader, ROWS, options) as scan:
+    with Scan.of_range(reader, range(ROWS), options) as scan:
         scan.take(range(1))
     assert len(heard) > 1
     assert sum(heard) <= 1 << 20

@@ -64,52 +64,79 @@ def evaluate_where(
 
     `progress` gets rows read and rows to read, over all passes, and may raise to cancel.
     """
-    tree, columns = parse(store, expression)
-    readers = {column.name: store.reader(column.name) for column in columns}
-    for name, reader in readers.items():
-        if reader.rows < rows:
-            raise InvalidArgumentError(
-                f"the filter's column {name!r} has {reader.rows:,} rows, but {rows:,} are in use; "
-                "filter on a column that has a value for every row"
-            )
-    used = {node.name for node in tree.walk() if node.op == "column"}
-    middles = sorted({node.name for node in tree.walk() if node.op == "median"})
-    total = rows * (1 + sum(median_passes(readers[name].info.dtype) for name in middles))
-    done = 0
+    passes = FilterPasses(store, expression, range(rows), progress, options)
+    return passes.passing(passes.medians())
 
-    def stretches(names: set[str], row_bytes: int) -> Iterator[tuple[int, Columns]]:
-        nonlocal done
-        step = min(_STRETCH_ROWS, 1 << ((_work_bytes(rows) // row_bytes).bit_length() - 1))
+
+class FilterPasses:
+    """A filter's passes over some rows: those for its medians, and the one that tests them."""
+
+    def __init__(
+        self,
+        store: Store,
+        expression: str,
+        rows: range,
+        progress: Callable[[int, int], None] | None,
+        options: ScanOptions,
+    ) -> None:
+        self._tree, columns = parse(store, expression)
+        self._readers = {column.name: store.reader(column.name) for column in columns}
+        for name, reader in self._readers.items():
+            if reader.rows < rows.stop:
+                raise InvalidArgumentError(
+                    f"the filter's column {name!r} has {reader.rows:,} rows, but {rows.stop:,} are "
+                    "in use; filter on a column that has a value for every row"
+                )
+        self._rows, self._progress, self._options = rows, progress, options
+        self._middles = {n: self._readers[n].info.dtype for n in median_columns(store, expression)}
+        self._total = len(rows) * (1 + sum(map(median_passes, self._middles.values())))
+        self._done = 0
+
+    def medians(self) -> dict[str, Number]:
+        def scan(name: str) -> Iterator[Array]:
+            return (stretch[name] for _, stretch in self._stretches({name}, 2 * _COLUMN_BYTES))
+
+        with np.errstate(all="ignore"):
+            return {
+                n: median(kind, functools.partial(scan, n)) for n, kind in self._middles.items()
+            }
+
+    def passing(self, medians: Mapping[str, Number]) -> Selection:
+        """The rows that pass, numbered from the first that was tested."""
+        used = {node.name for node in self._tree.walk() if node.op == "column"}
+        packed, filled = np.zeros(-(-len(self._rows) // 64) * 8, np.uint8), 0
+        with np.errstate(all="ignore"):
+            condition = _compile(self._tree, medians)
+            row_bytes = _COLUMN_BYTES * len(used) + _VALUE_BYTES * (self._tree.depth + 1)
+            for count, stretch in self._stretches(used, row_bytes):
+                passed = condition({name: arithmetic.widen(v) for name, v in stretch.items()})
+                bits = np.packbits(np.broadcast_to(passed, count), bitorder="little")
+                packed[filled : filled + len(bits)] = bits
+                filled += len(bits)
+        self._options.confirm()
+        return from_bits(packed)
+
+    def _stretches(self, names: set[str], row_bytes: int) -> Iterator[tuple[int, Columns]]:
+        rows, readers = self._rows, self._readers
+        step = min(_STRETCH_ROWS, 1 << ((_work_bytes(len(rows)) // row_bytes).bit_length() - 1))
         with ExitStack() as stack:
             scans = {}
             for name in (stored := names - {ROW_ID}):
-                share, own = options.shared_by(len(stored)), step * readers[name].info.row_bytes
-                scans[name] = stack.enter_context(Scan.of_first(readers[name], rows, share, own))
-            for start in range(0, rows, step):
-                ids = range(start, min(rows, start + step))
+                share = self._options.shared_by(len(stored))
+                own = step * readers[name].info.row_bytes
+                scans[name] = stack.enter_context(Scan.of_range(readers[name], rows, share, own))
+            for ids in (rows[start : start + step] for start in range(0, len(rows), step)):
                 stretch = {name: scan.take(ids).reshape(-1) for name, scan in scans.items()}
                 if ROW_ID in names:
                     stretch[ROW_ID] = np.arange(ids.start, ids.stop)
                 yield len(ids), stretch
-                done += len(ids)
-                if progress:
-                    progress(done, total)
+                self._done += len(ids)
+                if self._progress:
+                    self._progress(self._done, self._total)
 
-    def scan(name: str) -> Iterator[Array]:
-        return (stretch[name] for _, stretch in stretches({name}, 2 * _COLUMN_BYTES))
 
-    packed, filled = np.zeros(-(-rows // 64) * 8, np.uint8), 0
-    with np.errstate(all="ignore"):
-        medians = {n: median(readers[n].info.dtype, functools.partial(scan, n)) for n in middles}
-        condition = _compile(tree, medians)
-        row_bytes = _COLUMN_BYTES * len(used) + _VALUE_BYTES * (tree.depth + 1)
-        for count, stretch in stretches(used, row_bytes):
-            passed = condition({name: arithmetic.widen(v) for name, v in stretch.items()})
-            bits = np.packbits(np.broadcast_to(passed, count), bitorder="little")
-            packed[filled : filled + len(bits)] = bits
-            filled += len(bits)
-    options.confirm()
-    return from_bits(packed)
+def median_columns(store: Store, expression: str) -> list[str]:
+    return sorted({node.name for node in parse(store, expression)[0].walk() if node.op == "median"})
 
 
 def _work_bytes(rows: int) -> int:

@@ -87,6 +87,7 @@ class _Converter:
             task.note(f"{SOURCE_ROW!r} now counts the rows of {store.files.location}")
         if not names:
             raise InvalidArgumentError(f"{SOURCE_ROW!r} is written anew; name another array too")
+        store.require_held(names, self._selection)
         self._rows = SelectedRows(store, names, self._selection, conversion.memory, moved)
         # Bad layout options would otherwise come to light only after a shuffle's first passes.
         sample = {i.name: i.from_bytes(np.zeros(i.row_bytes, np.uint8)) for i in self._rows.arrays}

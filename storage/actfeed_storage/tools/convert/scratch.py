@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from actfeed_proto.errors import Error, StorageError, StoreExistsError
 from actfeed_proto.spelling import option
+from actfeed_storage.format.places import LOCK_FILE
 from actfeed_storage.io.durable import PARTIAL, make_folder, replace_json
-from actfeed_storage.write.lock import LOCK_FILE, WriterLock
+from actfeed_storage.write.lock import WriterLock
 
 RUN = ".run"
 _PLAN = "actfeed-shuffle.json"
