@@ -42,6 +42,9 @@ class _Command:
     def check_open(self) -> None:
         pass
 
+    def miss_writer(self, who: str) -> None:
+        pass
+
 
 class Plan:
     """A feed opened as a daemon with `memory` bytes would open it, for the length of `stack`."""

@@ -23,6 +23,8 @@ _CODES: dict[type[errors.Error], grpc.StatusCode] = {
     errors.InvalidArgumentError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.NotFoundError: grpc.StatusCode.NOT_FOUND,
     errors.SubsetMissingError: grpc.StatusCode.NOT_FOUND,
+    errors.DroppedRowsError: grpc.StatusCode.NOT_FOUND,
+    errors.NotYetKnownError: grpc.StatusCode.OUT_OF_RANGE,
     errors.MismatchError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.MissingExtraError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,

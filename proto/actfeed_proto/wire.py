@@ -5,6 +5,8 @@ from actfeed_proto.v1 import actfeed_pb2 as pb
 SERVICE = "actfeed.v1.Actfeed"
 FRAME_BYTES = 2 << 20
 HEARTBEAT_SECONDS = 0.4
+MOST_LEASE_SECONDS = 120.0
+"""The longest that a follower which has died goes on holding its writer back."""
 SPARE_SLOTS = 4
 """Ring slots beyond the prefetch depth: the caller's last two parcels, and two never lent."""
 MAX_GATHER_ROWS = 1 << 18

@@ -36,6 +36,8 @@ def requests_for(store):
         "Stream": [start(store), credit(parcels=1)],
         "GetRowIds": [pb.RowIdsRequest(feed=spec(store))],
         "Gather": [pb.GatherRequest(feed=spec(store), row_ids=ids)],
+        "GetSpan": [pb.SpanRequest(feed=spec(store, follow=pb.Follow()))],
+        "SetPlace": [pb.Place(store=store, follower="0" * 32, lease_seconds=1)],
         "GetMoments": [pb.MomentsRequest(feed=spec(store), array="x")],
     }
 

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Reply(_message.Message):
-    __slots__ = ("data", "parcel", "heartbeat", "warning", "ring", "store", "feed", "moments", "bulk")
+    __slots__ = ("data", "parcel", "heartbeat", "warning", "ring", "store", "feed", "moments", "bulk", "span")
     DATA_FIELD_NUMBER: _ClassVar[int]
     PARCEL_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
@@ -17,6 +17,7 @@ class Reply(_message.Message):
     FEED_FIELD_NUMBER: _ClassVar[int]
     MOMENTS_FIELD_NUMBER: _ClassVar[int]
     BULK_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     parcel: Parcel
     heartbeat: Heartbeat
@@ -26,13 +27,16 @@ class Reply(_message.Message):
     feed: FeedInfo
     moments: Moments
     bulk: Bulk
-    def __init__(self, data: _Optional[bytes] = ..., parcel: _Optional[_Union[Parcel, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., warning: _Optional[str] = ..., ring: _Optional[_Union[Ring, _Mapping]] = ..., store: _Optional[_Union[StoreInfo, _Mapping]] = ..., feed: _Optional[_Union[FeedInfo, _Mapping]] = ..., moments: _Optional[_Union[Moments, _Mapping]] = ..., bulk: _Optional[_Union[Bulk, _Mapping]] = ...) -> None: ...
+    span: Span
+    def __init__(self, data: _Optional[bytes] = ..., parcel: _Optional[_Union[Parcel, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., warning: _Optional[str] = ..., ring: _Optional[_Union[Ring, _Mapping]] = ..., store: _Optional[_Union[StoreInfo, _Mapping]] = ..., feed: _Optional[_Union[FeedInfo, _Mapping]] = ..., moments: _Optional[_Union[Moments, _Mapping]] = ..., bulk: _Optional[_Union[Bulk, _Mapping]] = ..., span: _Optional[_Union[Span, _Mapping]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("stalled",)
+    __slots__ = ("stalled", "writer_gone")
     STALLED_FIELD_NUMBER: _ClassVar[int]
+    WRITER_GONE_FIELD_NUMBER: _ClassVar[int]
     stalled: bool
-    def __init__(self, stalled: bool = ...) -> None: ...
+    writer_gone: str
+    def __init__(self, stalled: bool = ..., writer_gone: _Optional[str] = ...) -> None: ...
 
 class ListStoresRequest(_message.Message):
     __slots__ = ()
@@ -101,7 +105,7 @@ class PutSubsetResponse(_message.Message):
     def __init__(self, digest: _Optional[str] = ...) -> None: ...
 
 class FeedSpec(_message.Message):
-    __slots__ = ("store", "outputs", "batch_size", "seed", "shuffle", "subset_digest", "subset_name", "where", "by_item", "store_rows", "store_items", "identity", "fingerprint")
+    __slots__ = ("store", "outputs", "batch_size", "seed", "shuffle", "subset_digest", "subset_name", "where", "by_item", "store_rows", "store_items", "identity", "fingerprint", "follow")
     STORE_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -115,6 +119,7 @@ class FeedSpec(_message.Message):
     STORE_ITEMS_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    FOLLOW_FIELD_NUMBER: _ClassVar[int]
     store: str
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     batch_size: int
@@ -128,7 +133,105 @@ class FeedSpec(_message.Message):
     store_items: int
     identity: str
     fingerprint: str
-    def __init__(self, store: _Optional[str] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., batch_size: _Optional[int] = ..., seed: _Optional[int] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., subset_digest: _Optional[str] = ..., subset_name: _Optional[str] = ..., where: _Optional[str] = ..., by_item: bool = ..., store_rows: _Optional[int] = ..., store_items: _Optional[int] = ..., identity: _Optional[str] = ..., fingerprint: _Optional[str] = ...) -> None: ...
+    follow: Follow
+    def __init__(self, store: _Optional[str] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., batch_size: _Optional[int] = ..., seed: _Optional[int] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., subset_digest: _Optional[str] = ..., subset_name: _Optional[str] = ..., where: _Optional[str] = ..., by_item: bool = ..., store_rows: _Optional[int] = ..., store_items: _Optional[int] = ..., identity: _Optional[str] = ..., fingerprint: _Optional[str] = ..., follow: _Optional[_Union[Follow, _Mapping]] = ...) -> None: ...
+
+class Follow(_message.Message):
+    __slots__ = ("span_rows", "after_rows", "medians")
+    class MediansEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    SPAN_ROWS_FIELD_NUMBER: _ClassVar[int]
+    AFTER_ROWS_FIELD_NUMBER: _ClassVar[int]
+    MEDIANS_FIELD_NUMBER: _ClassVar[int]
+    span_rows: int
+    after_rows: int
+    medians: _containers.ScalarMap[str, str]
+    def __init__(self, span_rows: _Optional[int] = ..., after_rows: _Optional[int] = ..., medians: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Mark(_message.Message):
+    __slots__ = ("epoch", "slot", "entry", "store_rows", "identity")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    ENTRY_FIELD_NUMBER: _ClassVar[int]
+    STORE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    slot: int
+    entry: int
+    store_rows: int
+    identity: str
+    def __init__(self, epoch: _Optional[int] = ..., slot: _Optional[int] = ..., entry: _Optional[int] = ..., store_rows: _Optional[int] = ..., identity: _Optional[str] = ...) -> None: ...
+
+class SpanRequest(_message.Message):
+    __slots__ = ("feed", "mark", "wait", "columns")
+    class Wait(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        NOT_AT_ALL: _ClassVar[SpanRequest.Wait]
+        UNTIL_COMMITTED: _ClassVar[SpanRequest.Wait]
+        UNTIL_HELD: _ClassVar[SpanRequest.Wait]
+    NOT_AT_ALL: SpanRequest.Wait
+    UNTIL_COMMITTED: SpanRequest.Wait
+    UNTIL_HELD: SpanRequest.Wait
+    FEED_FIELD_NUMBER: _ClassVar[int]
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    feed: FeedSpec
+    mark: Mark
+    wait: SpanRequest.Wait
+    columns: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, feed: _Optional[_Union[FeedSpec, _Mapping]] = ..., mark: _Optional[_Union[Mark, _Mapping]] = ..., wait: _Optional[_Union[SpanRequest.Wait, str]] = ..., columns: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Span(_message.Message):
+    __slots__ = ("start_row", "stop_row", "count", "rows", "last", "store_rows", "identity", "digest", "ended", "held_from", "lead_rows")
+    START_ROW_FIELD_NUMBER: _ClassVar[int]
+    STOP_ROW_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    STORE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    HELD_FROM_FIELD_NUMBER: _ClassVar[int]
+    LEAD_ROWS_FIELD_NUMBER: _ClassVar[int]
+    start_row: int
+    stop_row: int
+    count: int
+    rows: int
+    last: bool
+    store_rows: int
+    identity: str
+    digest: str
+    ended: bool
+    held_from: int
+    lead_rows: int
+    def __init__(self, start_row: _Optional[int] = ..., stop_row: _Optional[int] = ..., count: _Optional[int] = ..., rows: _Optional[int] = ..., last: bool = ..., store_rows: _Optional[int] = ..., identity: _Optional[str] = ..., digest: _Optional[str] = ..., ended: bool = ..., held_from: _Optional[int] = ..., lead_rows: _Optional[int] = ...) -> None: ...
+
+class Place(_message.Message):
+    __slots__ = ("store", "follower", "run", "who", "row", "waiting", "lease_seconds", "closed")
+    STORE_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWER_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    WHO_FIELD_NUMBER: _ClassVar[int]
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_FIELD_NUMBER: _ClassVar[int]
+    store: str
+    follower: str
+    run: str
+    who: str
+    row: int
+    waiting: bool
+    lease_seconds: float
+    closed: bool
+    def __init__(self, store: _Optional[str] = ..., follower: _Optional[str] = ..., run: _Optional[str] = ..., who: _Optional[str] = ..., row: _Optional[int] = ..., waiting: bool = ..., lease_seconds: _Optional[float] = ..., closed: bool = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ("arrays", "stacked")
@@ -187,7 +290,7 @@ class StreamRequest(_message.Message):
     def __init__(self, start: _Optional[_Union[Start, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("feed", "epoch", "batch", "share", "parcel_batches", "ring_slots", "run", "bulk_connections")
+    __slots__ = ("feed", "epoch", "batch", "share", "parcel_batches", "ring_slots", "run", "bulk_connections", "mark")
     FEED_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -196,6 +299,7 @@ class Start(_message.Message):
     RING_SLOTS_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     BULK_CONNECTIONS_FIELD_NUMBER: _ClassVar[int]
+    MARK_FIELD_NUMBER: _ClassVar[int]
     feed: FeedSpec
     epoch: int
     batch: int
@@ -204,7 +308,8 @@ class Start(_message.Message):
     ring_slots: int
     run: str
     bulk_connections: int
-    def __init__(self, feed: _Optional[_Union[FeedSpec, _Mapping]] = ..., epoch: _Optional[int] = ..., batch: _Optional[int] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., parcel_batches: _Optional[int] = ..., ring_slots: _Optional[int] = ..., run: _Optional[str] = ..., bulk_connections: _Optional[int] = ...) -> None: ...
+    mark: Mark
+    def __init__(self, feed: _Optional[_Union[FeedSpec, _Mapping]] = ..., epoch: _Optional[int] = ..., batch: _Optional[int] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., parcel_batches: _Optional[int] = ..., ring_slots: _Optional[int] = ..., run: _Optional[str] = ..., bulk_connections: _Optional[int] = ..., mark: _Optional[_Union[Mark, _Mapping]] = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("start", "stop", "parts")
@@ -281,14 +386,16 @@ class Parcel(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., batch: _Optional[int] = ..., rows: _Optional[_Iterable[int]] = ..., items: _Optional[_Iterable[int]] = ..., offsets: _Optional[_Iterable[int]] = ..., size: _Optional[int] = ..., slot: _Optional[int] = ..., in_ring: bool = ..., in_bulk: bool = ..., cache_hits: _Optional[int] = ..., cache_misses: _Optional[int] = ...) -> None: ...
 
 class RowIdsRequest(_message.Message):
-    __slots__ = ("feed", "epoch", "batch")
+    __slots__ = ("feed", "epoch", "batch", "mark")
     FEED_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
+    MARK_FIELD_NUMBER: _ClassVar[int]
     feed: FeedSpec
     epoch: int
     batch: int
-    def __init__(self, feed: _Optional[_Union[FeedSpec, _Mapping]] = ..., epoch: _Optional[int] = ..., batch: _Optional[int] = ...) -> None: ...
+    mark: Mark
+    def __init__(self, feed: _Optional[_Union[FeedSpec, _Mapping]] = ..., epoch: _Optional[int] = ..., batch: _Optional[int] = ..., mark: _Optional[_Union[Mark, _Mapping]] = ...) -> None: ...
 
 class GatherRequest(_message.Message):
     __slots__ = ("feed", "row_ids")

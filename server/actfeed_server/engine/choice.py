@@ -7,7 +7,7 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from actfeed_storage.order.items import Order
+from actfeed_storage.order.rows import Listable
 
 ROW_PLAN_BYTES = 24
 """A listed row's id, and what sorting the ids takes."""
@@ -104,7 +104,7 @@ def staged_bytes(rows: int, batches: int, row_bytes: int) -> int:
 
 
 def stretch_end(
-    order: Order, batch: int, row_bytes: int, fair: int, reach: int | None = None
+    order: Listable, batch: int, row_bytes: int, fair: int, reach: int | None = None
 ) -> int:
     """The end of the window that holds `batch`, or of several windows if they are small.
 

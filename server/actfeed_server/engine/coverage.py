@@ -45,7 +45,7 @@ class Coverage:
     @cached_property
     def _packed_bytes(self) -> int | None:
         selection = self._feed.selection
-        if isinstance(selection, Prefix):
+        if isinstance(selection, Prefix) or self._feed.spec.follow:
             return None
         packed = sum(want.nbytes for want in selection_wants(self._feed.pinned, selection))
         chunks = self.cached_bytes(selection.count, selection.count)

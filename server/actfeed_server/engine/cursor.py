@@ -112,7 +112,7 @@ class StreamParcel(Parcel):
     ) -> None:
         order, first = cursor.job.feed.order, start.batch - segment.start.batch
         numbers = range(start.batch, start.batch + min(count, len(batches) - first))
-        totals = [min(order.batch_size, order.count - n * order.batch_size) for n in numbers]
+        totals = list(map(order.size_of, numbers))
         own = cut(batches, segment.share, cursor.share, first, totals, cursor.buffers.slot_rows)
         ids = at(batches.ids, own.entries).copy()  # A view would keep all of them past the lease.
         super().__init__(cursor.job.feed.pinned.outputs, ids, own.item_rows)
@@ -121,6 +121,7 @@ class StreamParcel(Parcel):
         self._counting = threading.Lock()  # Several threads may `send` at once.
         self._entries = own.entries
         self._cursor = cursor
+        self._readers = segment.readers
         self._lease = segment.lease
         self._inside = True
         self._unreleased = [segment.lease] if segment.lease else []  # Only one `pop` can succeed.
@@ -185,6 +186,5 @@ class StreamParcel(Parcel):
                     cursor.budget.exit(lease)
             self.gather_seconds += time.perf_counter() - began
         else:
-            reader = cursor.job.feed.pinned.readers[name]
-            cursor.job.loader.read_rows(reader, self.ids[rows], out, cursor.caller)
+            cursor.job.loader.read_rows(self._readers[name], self.ids[rows], out, cursor.caller)
             cursor.check_store()

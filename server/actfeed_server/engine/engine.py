@@ -13,17 +13,22 @@ from actfeed_proto.errors import Error, LimitError, SubsetMissingError
 from actfeed_server.engine.catalog import Catalog, Snapshot
 from actfeed_server.engine.cursor import Cursor
 from actfeed_server.engine.feeds import ResolvedFeed, resolve_feed
+from actfeed_server.engine.following import START, FollowedFeed, Origin, follow_feed
 from actfeed_server.engine.job import Job
 from actfeed_server.engine.loader import Loader, ReadLimits
 from actfeed_server.engine.pinned import PinnedStore, check_pin, pin_store, store_for
 from actfeed_server.engine.planner import Planner
 from actfeed_server.engine.sizing import JobBuffers, StreamBuffers, fraction
+from actfeed_server.engine.spans import StoreSpans, require_lineage
 from actfeed_server.engine.spec import Caller, FeedSpec, Observer, StreamCaller, StreamSpec
 from actfeed_server.engine.threads import ElasticPool
 from actfeed_server.engine.uploads import Uploads
+from actfeed_server.engine.watch import Watch
 from actfeed_server.limits import Limits, check_limit
 from actfeed_server.memory.budget import Budget, Reservation
 from actfeed_server.memory.results import ResultCache
+from actfeed_storage.io.files import close_idle_files
+from actfeed_storage.order.spans import Mark
 from actfeed_storage.read.scan import ScanOptions, full_speed
 
 T = TypeVar("T")
@@ -51,6 +56,7 @@ class Engine:
         self.catalog, self.budget, self.observer, self.limits = catalog, budget, observer, limits
         self.results = ResultCache(budget, self.reserve)
         self.uploads = Uploads(self.results, self.reserve)
+        self.watch = Watch(catalog)
         self.gatherers = ElasticPool(threads, "actfeed-gather")
         # A plan may wait long, for memory or an epoch's order, and must not hold up other jobs'.
         self._planners = ElasticPool(limits.streams, "actfeed-plan")
@@ -71,14 +77,25 @@ class Engine:
     def reserve_for(self, caller: Caller, nbytes: int, what: str) -> None:
         caller.stack.callback(self.reserve(nbytes, what).release)
 
-    def open_feed(self, spec: FeedSpec, caller: Caller) -> ResolvedFeed:
-        """The feed on the store as it is now."""
-        return self.resolve(self.catalog.latest(spec.store), spec, caller)
+    def open_feed(self, spec: FeedSpec, caller: Caller, origin: Origin = START) -> ResolvedFeed:
+        """The feed on the store as it is now. A follower goes on from `origin`."""
+        if spec.follow:
+            return self._within_limits(follow_feed(self.spans(spec, caller), origin, caller))
+        feed = self.resolve(self.catalog.latest(spec.store), spec, caller)
+        feed.pinned.store.require_held(feed.pinned.readers, feed.selection)
+        return feed
+
+    def spans(self, spec: FeedSpec, caller: Caller) -> StoreSpans:
+        """For a follower. It waits for the first span."""
+        return StoreSpans(spec, self.watch, self.results, self.scanning, caller)
 
     def resolve(self, snapshot: Snapshot, spec: FeedSpec, caller: Caller) -> ResolvedFeed:
         pinned = pin_store(snapshot, spec)
         scanning = functools.partial(self.scanning, pinned, spec)
         feed = resolve_feed(pinned, spec, self.results, self.uploads, caller, scanning)
+        return self._within_limits(feed)
+
+    def _within_limits(self, feed: ResolvedFeed) -> ResolvedFeed:
         nbytes = feed.order.batch_rows() * feed.pinned.served_bytes
         remedy = "lower the batch size, or ask for fewer arrays"
         check_limit("batch bytes", nbytes, self.limits.batch_bytes, "bytes in a step", remedy)
@@ -99,8 +116,10 @@ class Engine:
         """Raise if the rows read so far may have come from a store that replaced the pinned one."""
         if pinned.lineage.in_doubt:
             names = list(pinned.readers)
-            latest = store_for(self.catalog.latest(spec.store).store, names)
-            check_pin(latest, spec, pinned.rows, names)
+            latest = store_for((snapshot := self.catalog.latest(spec.store)).store, names)
+            check_pin(latest, spec, spec.store_rows or pinned.rows, names)
+            if spec.follow:  # Its pin covers only the first span.
+                require_lineage(snapshot, pinned)
 
     def loader(self, store: str, pinned: PinnedStore, limits: ReadLimits) -> Loader:
         report = functools.partial(self._report_read, store, pinned)
@@ -112,7 +131,7 @@ class Engine:
         depth, memory = full_speed(pinned.store.files, nbytes)
         usage = self.budget.usage()
         memory = min(memory, max(0, usage.limit - usage.reserved) // _SCAN_SHARE)
-        spec = replace(spec, identity=pinned.store.identity(pinned.rows))
+        spec = replace(spec, store_rows=pinned.rows, identity=pinned.store.identity(pinned.rows))
         with contextlib.ExitStack() as stack:
             try:
                 stack.callback(self.budget.reserve(memory, "reading ahead").release)
@@ -128,8 +147,7 @@ class Engine:
 
     def open_cursor(self, feed: ResolvedFeed, stream: StreamSpec, caller: StreamCaller) -> Cursor:
         """A stream's place in the job of its feed, until the caller's stack closes."""
-        key = feed.spec.store, feed.spec.fingerprint, *feed.pinned.cache_keys.values()
-        entry = caller.stack.enter_context(self._open_job(key))
+        entry = caller.stack.enter_context(self._open_job(feed))
         with entry.opening:
             fair = self._fair_share(entry)
             shared = None if entry.job else JobBuffers.of(feed, fair)
@@ -177,12 +195,15 @@ class Engine:
 
     def _new_job(self, feed: ResolvedFeed, buffers: JobBuffers) -> Job:
         loader = self.loader(feed.spec.store, feed.pinned, buffers.reads)
-        planner = Planner(feed, self.budget, self.results, loader, buffers.plan_rows)
+        planner = Planner(feed, self.budget, loader, buffers.plan_rows)
         return Job(feed, self.budget, loader, planner, self._planners)
 
     @contextlib.contextmanager
-    def _open_job(self, key: Hashable) -> Iterator[_OpenJob]:
+    def _open_job(self, feed: ResolvedFeed) -> Iterator[_OpenJob]:
+        key: Hashable = feed.spec.store, feed.spec.fingerprint, *feed.pinned.cache_keys.values()
         with self._lock:
+            if isinstance(feed, FollowedFeed):
+                key = self._followers_key(key, feed.chain.origin)
             entry = self._jobs.setdefault(key, _OpenJob())
             entry.users += 1
         try:
@@ -195,6 +216,17 @@ class Engine:
             if last and entry.job and entry.reservation:
                 entry.job.close()
                 entry.reservation.release()
+                if (manifest := feed.pinned.store.manifest) and manifest.keep:
+                    close_idle_files()  # An open file would keep a dropped shard's space.
+
+    def _followers_key(self, key: Hashable, mark: Mark) -> Hashable:
+        """A mark is only a client's word, so it joins a job that has found the same, or none."""
+        for other, entry in self._jobs.items():
+            feed = entry.job and entry.job.feed
+            chain = feed.chain if isinstance(feed, FollowedFeed) else None
+            if chain and other == (key, chain.origin) and chain.has(mark):
+                return other
+        return key, mark
 
     def _fair_share(self, own: _OpenJob) -> int:
         """The job's share as if it had reserved nothing, so that all its ranks are sized alike."""

@@ -19,7 +19,7 @@ from actfeed_server.engine.choice import (
     stretch_end,
 )
 from actfeed_server.engine.coverage import Coverage
-from actfeed_server.engine.feeds import ResolvedFeed
+from actfeed_server.engine.feeds import FixedFeed
 from actfeed_server.engine.sizing import JobBuffers, StreamBuffers
 from actfeed_server.engine.spec import StreamSpec
 from actfeed_server.memory.budget import Budget
@@ -47,12 +47,12 @@ class Estimate:
     served_bytes: int
 
 
-def estimate(feed: ResolvedFeed, budget: Budget, ranks: int) -> Estimate:
+def estimate(feed: FixedFeed, budget: Budget, ranks: int) -> Estimate:
     """`feed` was resolved within `budget`. Raises `LimitError` where the daemon would."""
     order, count, row_bytes = feed.order, feed.order.count, feed.pinned.read_bytes
     held, opening = budget.usage().reserved + order.nbytes, budget.peak_reserved
     coverage = Coverage(feed)
-    window_rows = count / order.window_count if feed.spec.shuffle else order.batch_rows()
+    window_rows = count / order.windows.number if feed.spec.shuffle else order.batch_rows()
 
     def buffer_bytes(limit: int) -> int:
         fair = max(0, limit - held)
@@ -88,7 +88,7 @@ def estimate(feed: ResolvedFeed, budget: Budget, ranks: int) -> Estimate:
 
 
 def _read_bytes(
-    feed: ResolvedFeed, coverage: Coverage, window_rows: float, room: int, plan_rows: int
+    feed: FixedFeed, coverage: Coverage, window_rows: float, room: int, plan_rows: int
 ) -> float:
     """An epoch of segments like the first."""
     order, count, row_bytes = feed.order, feed.order.count, feed.pinned.read_bytes

@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Hashable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
@@ -19,10 +20,11 @@ from actfeed_storage.derived.subsets import load_subset, subset_info
 from actfeed_storage.derived.where import kept_where, where_bytes, where_columns, where_key
 from actfeed_storage.order import ORDER_VERSION
 from actfeed_storage.order.items import ItemOrder, Items, Order
-from actfeed_storage.order.rows import Position, RowOrder
+from actfeed_storage.order.rows import Listable, OrderSizes, Position, RowOrder
 from actfeed_storage.order.selection import Prefix, Selection, intersect
 from actfeed_storage.order.shuffle import Window, resolve_shuffle, shuffle_to_fields
 from actfeed_storage.read.scan import SERIAL, ScanOptions
+from actfeed_storage.read.store import Store
 
 Scanning = Callable[[int], contextlib.AbstractContextManager[ScanOptions]]
 """Lends the threads and the memory for a pass over about so many bytes of the store."""
@@ -31,7 +33,7 @@ _SHARED_ORDER_BYTES = 4096  # A smaller order is prepared for an epoch in a few 
 
 
 @dataclass(frozen=True)
-class ResolvedFeed:
+class ResolvedFeed(ABC):
     spec: FeedSpec
     """With its outputs, shuffle and pin filled in."""
     pinned: PinnedStore
@@ -43,31 +45,18 @@ class ResolvedFeed:
     """Of what the subset and the filter select together."""
     order_key: str
     """Equal for feeds that serve the same rows at every step, whatever their arrays."""
-    new_order: Callable[[], Order]
+    order: OrderSizes
 
-    @functools.cached_property
-    def order(self) -> Order:
-        """For its sizes. Batches come from `order_of`."""
-        return self.new_order()
+    @abstractmethod
+    def listable_at(self, position: Position, caller: Caller) -> tuple[Listable, PinnedStore]:
+        """The batches from `position` that can be listed together, and the store that has them.
 
-    @contextlib.contextmanager
-    def order_of(self, epoch: int, results: ResultCache, progress: Progress) -> Iterator[Order]:
-        """The order, prepared for this epoch.
-
-        For a subset that takes a pass over every block, so all ranks and calls share the result.
+        The caller's stack holds the memory.
         """
 
-        def prepared(advance: Progress) -> Order:
-            order = self.new_order()
-            order.prepare(epoch, lambda: advance(0, 0))
-            return order
-
-        if (nbytes := self.order.nbytes) < _SHARED_ORDER_BYTES:
-            yield self.order
-            return
-        key = "order", self.order_key, epoch
-        with results.use(key, "an epoch's order", nbytes, prepared, progress) as order:
-            yield order
+    def is_bridge(self, position: Position) -> bool:
+        """Whether that batch has rows of several spans, and so is a segment by itself."""
+        return False
 
     def position(self, epoch: int, batch: int) -> Position:
         last = self.order.batch_count - 1
@@ -83,6 +72,39 @@ class ResolvedFeed:
         return list(filter(None, [*map(store.caveat, names), *layouts]))
 
 
+@dataclass(frozen=True)
+class FixedFeed(ResolvedFeed):
+    """A feed of the rows that its store had when it was opened."""
+
+    order: Order
+    new_order: Callable[[], Order]
+    results: ResultCache
+
+    def listable_at(self, position: Position, caller: Caller) -> tuple[Listable, PinnedStore]:
+        key = self.order_key, position.epoch
+        return prepared_order(
+            self.new_order, position.epoch, key, self.results, caller
+        ), self.pinned
+
+
+def prepared_order(
+    new_order: Callable[[], Order], epoch: int, key: Hashable, results: ResultCache, caller: Caller
+) -> Order:
+    """For a subset that takes a pass over every block, so all ranks and calls share the result."""
+    order = new_order()
+
+    def prepared(advance: Progress) -> Order:
+        order.prepare(epoch, lambda: advance(0, 0))
+        return order
+
+    if order.nbytes < _SHARED_ORDER_BYTES:
+        return order
+    shared = results.use(
+        ("order", key), "an epoch's order", order.nbytes, prepared, caller.progress
+    )
+    return caller.stack.enter_context(shared)
+
+
 def resolve_feed(
     pinned: PinnedStore,
     spec: FeedSpec,
@@ -90,13 +112,13 @@ def resolve_feed(
     uploads: Uploads,
     caller: Caller,
     scanning: Scanning = lambda nbytes: contextlib.nullcontext(SERIAL),
-) -> ResolvedFeed:
+) -> FixedFeed:
     """The feed that `spec` describes. The caller's stack holds its subsets."""
     batch_size = whole_number("batch_size", spec.batch_size, 1, 1 << 40)
     store, store_items = pinned.store, spec.store_items
     selector = _Selector(pinned, spec, results, uploads, caller, scanning)
     selection = selector.rows()
-    default = Window(rows=store.window_rows or 1, block_rows=store.block_rows or 1)
+    default = default_window(store)
     new_order: Callable[[], Order]
     if spec.by_item:
         items, chosen, rows = selector.items(selection)
@@ -111,13 +133,29 @@ def resolve_feed(
         new_order = functools.partial(
             RowOrder, selection, pinned.rows, spec.seed, shuffle, batch_size
         )
-    identity = store.identity(pinned.rows)
+    spec = dataclasses.replace(spec, shuffle=shuffle, store_items=store_items)
+    filled, order_key = filled_spec(pinned, spec, pinned.rows, digest)
+    return FixedFeed(
+        filled, pinned, selection, rows, digest, order_key, new_order(), new_order, results
+    )
+
+
+def default_window(store: Store) -> Window:
+    return Window(rows=store.window_rows or 1, block_rows=store.block_rows or 1)
+
+
+def filled_spec(
+    pinned: PinnedStore, spec: FeedSpec, rows: int, digest: str
+) -> tuple[FeedSpec, str]:
+    """`spec` with its outputs and a pin of `rows` rows, and the key of its order."""
+    store, identity = pinned.store, pinned.store.identity(rows)
     order_key = _hash(
-        [ORDER_VERSION, identity, pinned.rows, spec.by_item, store_items or 0, digest],
-        [spec.seed, shuffle_to_fields(shuffle), batch_size],
+        [ORDER_VERSION, identity, rows, spec.by_item, spec.store_items or 0, digest],
+        [spec.seed, shuffle_to_fields(spec.shuffle), spec.batch_size],
+        *[spec.follow] * bool(spec.follow),
     )
     layout = [[o.stacked, *((a.name, a.digest) for a in o.arrays)] for o in pinned.outputs]
-    contents = [store.array_identity(name, pinned.rows) for name in pinned.readers]
+    contents = [store.array_identity(name, rows) for name in pinned.readers]
     fingerprint = _hash(order_key, layout, contents)
     if spec.fingerprint and spec.fingerprint != fingerprint:
         raise MismatchError(
@@ -130,13 +168,11 @@ def resolve_feed(
             OutputSpec(tuple(info.name for info in output.arrays), output.stacked)
             for output in pinned.outputs
         ),
-        shuffle=shuffle,
-        store_rows=pinned.rows,
-        store_items=store_items,
+        store_rows=rows,
         identity=identity,
         fingerprint=fingerprint,
     )
-    return ResolvedFeed(filled, pinned, selection, rows, digest, order_key, new_order)
+    return filled, order_key
 
 
 class _Count(NamedTuple):

@@ -125,12 +125,16 @@ class Job:
                 if place.failure:
                     raise place.failure
                 place.touch()
+                if time.monotonic() > began + TICK_SECONDS:
+                    self._leave_behind(place)
                 self._arrange(place, began if time.monotonic() > began + patience else None)
                 self._changed.wait(TICK_SECONDS)
-                if seen == (seen := self.loader.advances):
-                    caller.check_open()
-                else:
+                if seen != (seen := self.loader.advances):
                     caller.progress()
+                elif self._planner.missed_writer:
+                    caller.miss_writer(self._planner.missed_writer)
+                else:
+                    caller.check_open()
             place.touch()
             self._enter(place.convoy, segment)
             return segment
@@ -148,6 +152,13 @@ class Job:
                 self._move(place, convoy)
                 return segment
         return None
+
+    def _leave_behind(self, place: Place) -> None:
+        """A follower's plan may wait for a writer, which may be waiting for this very stream."""
+        convoy = place.convoy
+        if self.feed.spec.follow and convoy.planning and place.position < convoy.planning:
+            self._split(convoy, convoy.planning)
+            self._trim(convoy)
 
     def _arrange(self, place: Place, impatient_since: float | None) -> None:
         """Start planning whatever brings the place nearer to having a segment."""
@@ -189,12 +200,18 @@ class Job:
         if convoy.planning is not None or not segment.lease:
             return
         last = convoy.segments[-1]
-        if (last.entered or self._still_short(convoy)) and self._has_spare(convoy):
+        wanted = last.entered or self._is_first_bridge(convoy) or self._still_short(convoy)
+        if wanted and self._has_spare(convoy):
             others = (
                 c for c in self._convoys if c.segment_at(last.stop) or c.planning == last.stop
             )
             if not any(others):
                 self._plan(convoy, last.stop, ahead=True)
+
+    def _is_first_bridge(self, convoy: _Convoy) -> bool:
+        """Whether all that is read ahead is one batch, which joins two spans."""
+        *_, before, last = convoy.segments
+        return before.entered and self.feed.is_bridge(last.start)
 
     def _still_short(self, convoy: _Convoy) -> bool:
         """Whether to read further ahead: a window of several segments is loaded to its end."""
@@ -212,10 +229,15 @@ class Job:
     def _plan(self, convoy: _Convoy, start: Position, *, ahead: bool) -> None:
         share, reach = self._share_for(convoy, start), convoy.reach
 
+        def wanted() -> bool:
+            return bool(convoy.places)
+
         def plan() -> None:
             outcome: Segment | float | BaseException
             try:
-                outcome = self._planner.plan(start, share, convoy.tenant, reach, ahead=ahead)
+                outcome = self._planner.plan(
+                    start, share, convoy.tenant, reach, wanted, ahead=ahead
+                )
                 if isinstance(outcome, int):
                     outcome = max(outcome, self._budget.spare() + 1)
             except BaseException as error:

@@ -3,23 +3,27 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
+from actfeed_server.engine.catalog import Snapshot
 from actfeed_server.engine.choice import ROW_PLAN_BYTES
 from actfeed_server.engine.engine import Engine
+from actfeed_server.engine.following import START, Origin
 from actfeed_server.engine.listing import Listing
 from actfeed_server.engine.loader import Loader, ReadLimits
 from actfeed_server.engine.parcels import Parcel, parcel_offsets
 from actfeed_server.engine.pinned import PinnedStore, pin_store
 from actfeed_server.engine.segment import Contents, Filler
-from actfeed_server.engine.spec import Caller, FeedSpec
+from actfeed_server.engine.spec import Caller, FeedSpec, OutputSpec
 from actfeed_server.memory.budget import Budget, Tenant
 from actfeed_server.memory.results import Progress
 from actfeed_storage.base.dtypes import Bytes, Ids
 from actfeed_storage.derived.moments import Moments, cached_moments, compute_moments, moments_bytes
+from actfeed_storage.format.arrays import ROW_ID
 from actfeed_storage.kernels import loops
 from actfeed_storage.order.rows import Batches
 from actfeed_storage.order.selection import checked_ids
@@ -28,20 +32,30 @@ _GATHER_BYTES = 16 << 20
 _GATHER_SHARE = 128  # Within the headroom that feeds leave.
 
 
-def row_ids(engine: Engine, spec: FeedSpec, epoch: int, batch: int, caller: Caller) -> Ids:
-    feed = engine.on_open_store(spec, lambda snapshot: engine.resolve(snapshot, spec, caller))
-    epoch, batch = feed.position(epoch, batch)
+def row_ids(
+    engine: Engine, spec: FeedSpec, epoch: int, batch: int, caller: Caller, origin: Origin = START
+) -> Ids:
+    if spec.follow:
+        # Ids need no activations, so it does not wait for any that were dropped.
+        spec = replace(spec, outputs=(OutputSpec((ROW_ID,)),), fingerprint="")
+        feed = engine.open_feed(spec, caller, origin)
+    else:
+        feed = engine.on_open_store(spec, lambda snapshot: engine.resolve(snapshot, spec, caller))
+    position = feed.position(epoch, batch)
     engine.reserve_for(caller, 2 * ROW_PLAN_BYTES * feed.order.batch_rows(), "a step's row ids")
-    with feed.order_of(epoch, engine.results, caller.progress) as order:
-        return order.batches(epoch, batch, batch + 1).ids
+    return feed.listable_at(position, caller)[0].batches(*position, position.batch + 1).ids
 
 
 def gather(
     engine: Engine, spec: FeedSpec, ids: Ids, caller: Caller
 ) -> Iterator[tuple[Parcel, Bytes]]:
     """These rows in order, as parcels and their bytes. Each overwrites the bytes of the last."""
-    pinned = engine.on_open_store(spec, lambda snapshot: pin_store(snapshot, spec))
-    ids = checked_ids(ids, pinned.rows, "the row ids")
+
+    def holding(snapshot: Snapshot) -> tuple[PinnedStore, Ids]:
+        pinned = pin_store(snapshot, spec)
+        return pinned, checked_ids(ids, pinned.rows, "the row ids")
+
+    pinned, ids = engine.on_open_store(spec, holding)
     room = min(_GATHER_BYTES, engine.budget.limit // _GATHER_SHARE)
     row_bytes = pinned.served_bytes + ROW_PLAN_BYTES
     step, reads = max(1, min(len(ids), room // row_bytes)), ReadLimits.within(pinned, room)
@@ -69,7 +83,9 @@ def moments(
             "moments are over rows, and this feed's subset is of items; take them from a feed of "
             'unit="rows" that selects the same rows, such as with where='
         )
-    feed = engine.open_feed(spec, caller)
+    if spec.follow:
+        raise InvalidArgumentError("moments are of fixed rows; ask for them without `follow`")
+    feed = engine.resolve(engine.catalog.latest(spec.store), spec, caller)
     store, rows = feed.pinned.store, feed.pinned.rows
     question = store, array, rows, feed.selection, sample
     if (known := cached_moments(*question)) or not compute:

@@ -67,6 +67,8 @@ def pin_store(snapshot: Snapshot, spec: FeedSpec) -> PinnedStore:
     rows = store.rows if spec.store_rows is None else spec.store_rows
     stored = [name for name in dict.fromkeys(names) if name != ROW_ID]
     check_pin(store, spec, rows, stored)
+    if spec.follow:  # Its pin is of the first span, and it reads all that has come since.
+        rows = store.rows
     return PinnedStore(
         store,
         snapshot.lineage,

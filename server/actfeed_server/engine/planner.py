@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
+from actfeed_proto.errors import UnavailableError
 from actfeed_server.engine.choice import (
     Choice,
     Holding,
@@ -20,13 +22,13 @@ from actfeed_server.engine.coverage import Coverage
 from actfeed_server.engine.feeds import ResolvedFeed
 from actfeed_server.engine.listing import Listing
 from actfeed_server.engine.loader import Load, Loader
+from actfeed_server.engine.pinned import PinnedStore
 from actfeed_server.engine.segment import Filled, Filler, Segment
 from actfeed_server.engine.shortage import Shortage
 from actfeed_server.engine.sizing import lanes_read, window_rows
+from actfeed_server.engine.spec import OnBehalf
 from actfeed_server.memory.budget import Budget, Tenant
-from actfeed_server.memory.results import ResultCache
-from actfeed_storage.order.items import Order
-from actfeed_storage.order.rows import Batches, Position, Share
+from actfeed_storage.order.rows import Batches, Listable, Position, Share
 
 
 class Planner:
@@ -36,30 +38,37 @@ class Planner:
         self,
         feed: ResolvedFeed,
         budget: Budget,
-        results: ResultCache,
         loader: Loader,
         plan_rows: int,
     ) -> None:
         self._feed = feed
         self._budget = budget
-        self._results = results
         self._loader = loader
         self._plan_rows = plan_rows
         self._coverage = Coverage(feed)
         self._listing = threading.Lock()  # The job has reserved the memory for one listing.
         self._kept_orders: list[contextlib.ExitStack] = []
         self.shortage = Shortage(feed, self._coverage, loader)
+        self.missed_writer = ""
+        """Names the writer for which a plan is waiting, if that shows no sign of life."""
 
     def plan(
-        self, start: Position, share: Share, tenant: Tenant, reach: int | None, *, ahead: bool
+        self,
+        start: Position,
+        share: Share,
+        tenant: Tenant,
+        reach: int | None,
+        wanted: Callable[[], bool],
+        *,
+        ahead: bool,
     ) -> Segment | int:
         """The segment from `start`, in whatever memory can fairly be had.
 
         Read-ahead takes only spare memory. Where there is too little, this returns what it needs.
         """
-        with self._order(start.epoch) as order:
-            listing, sizes = self._listed(order, start, share, tenant, reach)
-            budget, pinned = self._budget, self._feed.pinned
+        with self._order(start, _Plan(self, self._loader, wanted)) as (order, pinned):
+            listing, sizes = self._listed(order, pinned, start, share, tenant, reach)
+            budget = self._budget
             allowances = budget.allowance(tenant), budget.allowance(tenant, listing.wants)
             room = Room(budget.fair_share(), *allowances)
             choice = choose(sizes, room)
@@ -73,7 +82,7 @@ class Planner:
                 fair = budget.fair_share()
                 choice = choose(sizes, room := Room(fair, fair, fair))
                 _, filled = self._fill(filler, choice, listing, order, start, share)
-            segment = self._segment(filled, order, start, share)
+            segment = self._segment(filled, order, pinned, start, share)
         self.shortage.note_segment(segment, choice, sizes, room)
         return segment
 
@@ -84,20 +93,26 @@ class Planner:
                 self._kept_orders.pop().close()
 
     @contextlib.contextmanager
-    def _order(self, epoch: int) -> Iterator[Order]:
+    def _order(self, start: Position, plan: "_Plan") -> Iterator[tuple[Listable, PinnedStore]]:
         """It is kept until the next plan, so that no newcomer takes the memory which that needs."""
         self.release()
-        prepared = self._feed.order_of(epoch, self._results, self._loader.advance)
         kept = contextlib.ExitStack()
         try:
-            yield kept.enter_context(prepared)
+            yield self._feed.listable_at(start, OnBehalf(kept, plan))
         finally:
+            self.missed_writer = ""
             self._kept_orders.append(kept)
 
     def _listed(
-        self, order: Order, start: Position, share: Share, tenant: Tenant, reach: int | None
+        self,
+        order: Listable,
+        pinned: PinnedStore,
+        start: Position,
+        share: Share,
+        tenant: Tenant,
+        reach: int | None,
     ) -> tuple[Listing, Sizes]:
-        pinned, batch_rows = self._feed.pinned, order.batch_rows(share)
+        batch_rows = order.batch_rows(share)
         fair = self._budget.fair_share()
         batches = stretch_end(order, start.batch, pinned.read_bytes, fair, reach) - start.batch
         most = listed_rows(self._plan_rows, fair)
@@ -127,7 +142,7 @@ class Planner:
         filler: Filler,
         choice: Choice,
         listing: Listing,
-        order: Order,
+        order: Listable,
         start: Position,
         share: Share,
     ) -> tuple[int, Filled | None]:
@@ -152,16 +167,42 @@ class Planner:
         return nbytes, filler.staged(nbytes, list_batches)
 
     def _segment(
-        self, filled: Filled | None, order: Order, start: Position, share: Share
+        self,
+        filled: Filled | None,
+        order: Listable,
+        pinned: PinnedStore,
+        start: Position,
+        share: Share,
     ) -> Segment:
-        if filled:
-            lease, load, count = filled
-            return Segment(start, start.advanced(count, order.batch_count), share, lease, load)
-        batch = order.batches(*start, start.batch + 1, share)
-        return Segment(start, start.advanced(1, order.batch_count), share, None, Load(None), batch)
+        lease, load, count = filled or (None, Load(None), 1)
+        unleased = None if filled else order.batches(*start, start.batch + 1, share)
+        stop = start.advanced(count, self._feed.order.batch_count)
+        return Segment(start, stop, share, lease, load, pinned.readers, unleased)
 
 
-def _within(order: Order, start: Position, count: int, share: Share, rows: int) -> Batches | None:
+class _Plan(NamedTuple):
+    """Waits for an order or a writer, until no stream wants its segment."""
+
+    planner: Planner
+    loader: Loader
+    wanted: Callable[[], bool]
+
+    def progress(self, *_: object) -> None:
+        self.miss_writer("")
+        self.loader.advance()
+
+    def check_open(self) -> None:
+        if not self.wanted():
+            raise UnavailableError("the stream has ended")
+
+    def miss_writer(self, who: str) -> None:
+        self.check_open()
+        self.planner.missed_writer = who
+
+
+def _within(
+    order: Listable, start: Position, count: int, share: Share, rows: int
+) -> Batches | None:
     """Up to `count` batches of at most `rows` rows. None if the first has unusually long items."""
     batches = order.batches(*start, start.batch + count, share, rows)
     return batches if len(batches.ids) <= rows else None

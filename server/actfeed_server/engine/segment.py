@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.kernels.loops import Rows
 from actfeed_storage.order.rows import Batches, Position, Share
 from actfeed_storage.order.selection import Selection
+from actfeed_storage.read.chunks import ChunkReader
 
 Locate = Callable[[Ids | range], Rows]
 """Where one array's rows lie, for these entries of a segment's ids. Good only inside the lease."""
@@ -46,6 +47,7 @@ class Segment:
     share: Share
     lease: Lease | None
     load: Load
+    readers: Mapping[str, ChunkReader]
     unleased: Batches | None = None
     entered: bool = False
     """A stream has reached it, so it is no longer read-ahead."""

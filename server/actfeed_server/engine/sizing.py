@@ -122,7 +122,7 @@ class StreamBuffers:
 def window_rows(feed: ResolvedFeed) -> int:
     """The most rows in a window. A global shuffle has one, and stored order one for each batch."""
     order = feed.order
-    return min(feed.rows, -(-order.batch_count // order.window_count) * order.batch_rows())
+    return min(feed.rows, order.window_batches * order.batch_rows())
 
 
 def lanes_read(share: Share, feed: ResolvedFeed) -> float:

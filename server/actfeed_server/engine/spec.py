@@ -16,6 +16,12 @@ class OutputSpec(NamedTuple):
     stacked: bool = False
 
 
+class FollowSpec(NamedTuple):
+    span_rows: int = 0
+    after_rows: int | None = None
+    medians: tuple[tuple[str, int | float], ...] = ()
+
+
 @dataclass(frozen=True)
 class FeedSpec:
     """`actfeed.proto` describes each field."""
@@ -33,6 +39,7 @@ class FeedSpec:
     store_items: int | None = None
     identity: str = ""
     fingerprint: str = ""
+    follow: FollowSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -47,17 +54,41 @@ class StreamSpec:
     """The most bulk connections that the caller can use."""
 
 
-class Caller(Protocol):
-    """Whoever waits for the engine's answer."""
-
-    stack: ExitStack
-    """Holds what the answer takes, until the caller is done with it."""
+class Waiter(Protocol):
+    """Whoever waits for some work."""
 
     def progress(self, *_: object) -> None:
         """The work has advanced. Raises if nobody waits for it any more."""
 
     def check_open(self) -> None:
         """Raises if nobody waits for the work any more."""
+
+    def miss_writer(self, who: str) -> None:
+        """As `check_open`, while the work waits for a writer that shows no sign of life."""
+
+
+class Caller(Waiter, Protocol):
+    """Whoever waits for the engine's answer."""
+
+    @property
+    def stack(self) -> ExitStack:
+        """Holds what the answer takes, until the caller is done with it."""
+
+
+class OnBehalf(NamedTuple):
+    """A caller for part of some work, whose memory is given back at another time."""
+
+    stack: ExitStack
+    waiter: Waiter
+
+    def progress(self, *_: object) -> None:
+        self.waiter.progress()
+
+    def check_open(self) -> None:
+        self.waiter.check_open()
+
+    def miss_writer(self, who: str) -> None:
+        self.waiter.miss_writer(who)
 
 
 class StreamCaller(Caller, Protocol):

@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 from actfeed_proto.errors import CorruptDataError, Error
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_server.memory.budget import Budget
+from actfeed_server.metrics.followers import Followers
 from actfeed_server.metrics.meter import StreamMeter
 from actfeed_server.metrics.runs import Runs
 from actfeed_server.metrics.stores import StoreTable
@@ -33,6 +34,8 @@ class Metrics(Collector):
         self._stores = StoreTable(registry)
         self._runs = Runs()
         registry.register(self._runs)
+        self.followers = Followers()
+        registry.register(self.followers)
         self._refusals = Counter(
             "actfeed_refusals", "Calls that were turned away.", ["reason"], registry=registry
         )

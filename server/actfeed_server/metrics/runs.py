@@ -56,7 +56,7 @@ class Runs(Collector):
     @contextlib.contextmanager
     def track(self, store: str, name: str, meter: StreamMeter) -> Iterator[None]:
         with self._lock:
-            run = self._run(store, _label(name))
+            run = self._run(store, run_label(name))
             run.meters.add(meter)
         try:
             yield
@@ -115,7 +115,7 @@ class Runs(Collector):
         return [key for key, run in self._runs.items() if not run.meters and run.left_at < before]
 
 
-def _label(name: str) -> str:
+def run_label(name: str) -> str:
     """A sweep's long names often differ only at the end, so a cut one keeps a hash of the whole."""
     if len(name) > MAX_NAME:
         return f"{name[: MAX_NAME - 9]}~{zlib.crc32(name.encode()):08x}"

@@ -48,6 +48,7 @@ class Call:
         self._unsent = 0
         self._ended = False
         self._progressed = False
+        self._writer_gone = ""
         self._request_due: tuple[float, Error] | None = None
         self._sending_since = math.inf
         self._cut_at = math.inf
@@ -115,7 +116,11 @@ class Call:
     def progress(self, *_: object) -> None:
         """Note that the work is moving, or raise if nobody waits for it any more."""
         self.check_open()
-        self._progressed = True
+        self._progressed, self._writer_gone = True, ""
+
+    def miss_writer(self, who: str) -> None:
+        self.check_open()
+        self._writer_gone = who
 
     def check_open(self) -> None:
         if self._ended:
@@ -160,7 +165,8 @@ class Call:
         stalled, self._progressed = not self._progressed and self.resting_since == math.inf, False
         if self._heartbeats:
             began = time.monotonic()
-            yield pb.Reply(heartbeat=pb.Heartbeat(stalled=stalled)).SerializeToString()
+            beat = pb.Heartbeat(stalled=stalled, writer_gone=self._writer_gone)
+            yield pb.Reply(heartbeat=beat).SerializeToString()
             # gRPC has one queue of events, and accepts one new call for each trip through it. So
             # when sending shows that the queue is long, heartbeats must not keep it so.
             paced = _BACK_OFF * (time.monotonic() - began)

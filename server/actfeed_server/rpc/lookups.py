@@ -12,7 +12,14 @@ from actfeed_server.engine.engine import Engine
 from actfeed_server.engine.pinned import store_for
 from actfeed_server.limits import check_limit
 from actfeed_server.rpc.call import Call
-from actfeed_server.rpc.messages import feed_info, feed_spec, frames, moments_message, store_info
+from actfeed_server.rpc.messages import (
+    feed_info,
+    feed_spec,
+    frames,
+    moments_message,
+    origin,
+    store_info,
+)
 
 
 def describe_store(engine: Engine, call: Call, request: pb.DescribeStoreRequest) -> None:
@@ -37,7 +44,7 @@ def put_subset(engine: Engine, call: Call, pieces: Iterator[pb.SubsetPiece]) -> 
 
 def get_row_ids(engine: Engine, call: Call, request: pb.RowIdsRequest) -> None:
     epoch, batch = request.epoch, request.batch
-    ids = lookups.row_ids(engine, feed_spec(request.feed), epoch, batch, call)
+    ids = lookups.row_ids(engine, feed_spec(request.feed), epoch, batch, call, origin(request.mark))
     header = pb.Parcel(epoch=epoch, batch=batch, rows=[len(ids)], offsets=[0], size=ids.nbytes)
     call.send(frames(header, [ids.view(np.uint8)]))
 

@@ -8,14 +8,18 @@ from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_proto.wire import FRAME_BYTES, encode_reply, shuffle_fields, shuffle_message
 from actfeed_server.engine.feeds import ResolvedFeed
+from actfeed_server.engine.following import FollowedFeed, Origin
 from actfeed_server.engine.pinned import Output
-from actfeed_server.engine.spec import FeedSpec, OutputSpec, StreamSpec
+from actfeed_server.engine.spans import Pin
+from actfeed_server.engine.spec import FeedSpec, FollowSpec, OutputSpec, StreamSpec
+from actfeed_storage.base.arguments import whole_number
 from actfeed_storage.base.dtypes import Bytes
 from actfeed_storage.derived.moments import Moments
 from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.order import ORDER_VERSION
 from actfeed_storage.order.rows import WHOLE, Share
 from actfeed_storage.order.shuffle import shuffle_from_fields, shuffle_to_fields
+from actfeed_storage.order.spans import Mark
 from actfeed_storage.read.store import Store
 
 
@@ -34,7 +38,24 @@ def feed_spec(message: pb.FeedSpec) -> FeedSpec:
         store_items=message.store_items if message.HasField("store_items") else None,
         identity=message.identity,
         fingerprint=message.fingerprint,
+        follow=_follow_spec(message.follow) if message.HasField("follow") else None,
     )
+
+
+def origin(mark: pb.Mark) -> Origin:
+    numbers = (whole_number(f"the mark's {name}", getattr(mark, name), 0) for name in Mark._fields)
+    return Origin(Mark(*numbers), Pin(mark.store_rows, mark.identity))
+
+
+def _follow_spec(message: pb.Follow) -> FollowSpec:
+    try:
+        numbers = {name: json.loads(text) for name, text in message.medians.items()}
+    except (ValueError, RecursionError):
+        numbers = {"": None}
+    if not all(type(number) in (int, float) for number in numbers.values()):
+        raise InvalidArgumentError("a follower's medians must be numbers; pass them back unchanged")
+    after_rows = message.after_rows if message.HasField("after_rows") else None
+    return FollowSpec(message.span_rows, after_rows, tuple(sorted(numbers.items())))
 
 
 def stream_spec(start: pb.Start, feed: ResolvedFeed) -> StreamSpec:
@@ -81,10 +102,13 @@ def feed_info(feed: ResolvedFeed) -> pb.FeedInfo:
         identity=spec.identity,
         fingerprint=spec.fingerprint,
     )
+    if follow := spec.follow:
+        medians = {name: json.dumps(number) for name, number in follow.medians}
+        pinned.follow.CopyFrom(pb.Follow(**{**follow._asdict(), "medians": medians}))
     return pb.FeedInfo(
         spec=pinned,
         outputs=map(_output_info, feed.pinned.outputs),
-        count=feed.order.count,
+        count=feed.first_count if isinstance(feed, FollowedFeed) else feed.order.count,
         rows=feed.rows,
         selection=feed.digest,
         order_version=ORDER_VERSION,

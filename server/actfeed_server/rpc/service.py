@@ -13,6 +13,7 @@ from actfeed_proto import status
 from actfeed_proto.errors import (
     Error,
     InvalidArgumentError,
+    NotYetKnownError,
     StorageError,
     SubsetMissingError,
 )
@@ -22,7 +23,7 @@ from actfeed_server.engine.catalog import no_such_store
 from actfeed_server.engine.engine import Engine
 from actfeed_server.limits import OverLimitError
 from actfeed_server.metrics import Metrics
-from actfeed_server.rpc import lookups
+from actfeed_server.rpc import following, lookups
 from actfeed_server.rpc.access import Grant, Tokens
 from actfeed_server.rpc.admission import OpenCall, OpenCalls
 from actfeed_server.rpc.call import Call
@@ -65,6 +66,7 @@ _LOOKUPS = {
     "OpenFeed": _Method(pb.FeedSpec, _own_store, lookups.open_feed),
     "GetRowIds": _Method(pb.RowIdsRequest, _feeds_store, lookups.get_row_ids),
     "Gather": _Method(pb.GatherRequest, _feeds_store, lookups.gather),
+    "GetSpan": _Method(pb.SpanRequest, _feeds_store, following.get_span),
     "GetMoments": _Method(pb.MomentsRequest, _feeds_store, lookups.get_moments),
 }
 _ONE_REPLY = ("ListStores", "PutSubset")
@@ -77,6 +79,9 @@ class Service:
         stream = functools.partial(serve_stream, metrics, offers)
         self._methods = {
             **_LOOKUPS,
+            "SetPlace": _Method(
+                pb.Place, _own_store, functools.partial(following.set_place, metrics)
+            ),
             "Stream": _Method(pb.StreamRequest, _streams_store, stream, Requests.credits),
         }
         self._tokens = tokens
@@ -167,7 +172,7 @@ class Service:
         return list(filter(grant.covers, self._engine.catalog.names()))
 
     def _report(self, opened: OpenCall, error: Error) -> None:
-        if isinstance(error, SubsetMissingError):  # The usual prelude to an upload.
+        if isinstance(error, SubsetMissingError | NotYetKnownError):  # Clients expect these.
             return
         kind = type(error).__name__
         facts = {**opened.facts(), "kind": kind, "error": str(error)}

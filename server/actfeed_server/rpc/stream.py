@@ -12,7 +12,7 @@ from actfeed_server.engine.engine import Engine
 from actfeed_server.metrics import Metrics
 from actfeed_server.rpc.bulk import BulkServer
 from actfeed_server.rpc.call import Call
-from actfeed_server.rpc.messages import feed_spec, stream_spec
+from actfeed_server.rpc.messages import feed_spec, origin, stream_spec
 from actfeed_server.rpc.rings import RingServer
 from actfeed_server.rpc.transports import InBulk, InMessages, InRing, Outlet, Transport
 
@@ -55,7 +55,7 @@ class _Stream:
         self, engine: Engine, metrics: Metrics, offers: Offers, call: Call, start: pb.Start
     ) -> None:
         self._call = call
-        feed = engine.open_feed(feed_spec(start.feed), call)
+        feed = engine.open_feed(feed_spec(start.feed), call, origin(start.mark))
         self._cursor = cursor = engine.open_cursor(feed, stream_spec(start, feed), call)
         self._meter = call.stack.enter_context(metrics.stream(start))
         outlet = Outlet(engine, call, cursor, self._meter)

@@ -42,7 +42,12 @@ VALUES = {
 def leaves(descriptor):
     """The path to each plain field, so that a field added to the protocol is tried too."""
     for field in descriptor.fields:
-        if field.message_type:
+        if field.message_type and field.message_type.GetOptions().map_entry:
+            yield (
+                field.name,
+                st.dictionaries(VALUES["TYPE_STRING"], VALUES["TYPE_STRING"], max_size=2),
+            )
+        elif field.message_type:
             yield from ((field.name, *path) for path in leaves(field.message_type))
         else:
             [values] = [v for name, v in VALUES.items() if getattr(field, name) == field.type]
@@ -61,6 +66,8 @@ def mutated(draw, good, *parts):
             holder = holder.add() if hasattr(holder, "add") else holder
         if hasattr(getattr(holder, name), "extend"):
             getattr(holder, name).extend(draw(st.lists(values, max_size=3)))
+        elif hasattr(getattr(holder, name), "update"):
+            getattr(holder, name).update(draw(values))
         else:
             setattr(holder, name, draw(values))
     return message
