@@ -239,13 +239,13 @@ def _served(source: StoreSource) -> _Tokens:
     asked = ["token[*]" if folded else "token", *names[1:]]
     spec = pb.FeedSpec(
         store=pinned.store,
-        store_rows=pinned.store_rows,
+        store_rows=None if source.follower else pinned.store_rows,
         outputs=[pb.Output(arrays=[name]) for name in asked],
         batch_size=1,
     )
     remote = RemoteFeed.open(source.remote.replicas, spec, None)
     return _Tokens(
-        pinned.store_rows,
+        remote.spec.store_rows,
         json.loads(store.provenance or "{}"),
         names,
         lambda ids: remote.gather(ids.ravel()),

@@ -42,7 +42,7 @@ class Footprint:
     def of(cls, probe: Feed) -> "Footprint":
         source, delivery = source_of(probe), delivery_of(probe)
         finish, prefetch = delivery.finish, source.options.prefetch
-        rows = probe.num_rows / source.epoch.count
+        rows = source.rows_each
         stored = source.remote.row_bytes
         host = stored * (prefetch + SPARE_SLOTS)
         finished = values = working = 0

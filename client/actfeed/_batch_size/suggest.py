@@ -60,7 +60,7 @@ def suggest_batch_size(
     extra = whole_number("step_bytes_per_row", step_bytes_per_row, 0)
     with open_probe(source, min_size, max_size, options) as (probe, sizes):
         footprint, ranks = Footprint.of(probe), probe.world_size
-        extra = math.ceil(extra * probe.num_rows / source_of(probe).epoch.count)
+        extra = math.ceil(extra * source_of(probe).rows_each)
     in_job = dist.is_available() and dist.is_initialized() and options.get("world_size") != 1
     if ranks > 1 and not in_job:
         raise InvalidArgumentError(

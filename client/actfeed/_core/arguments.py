@@ -9,7 +9,7 @@ from typing import Any
 
 from actfeed_proto.errors import ActfeedWarning, InvalidArgumentError
 from actfeed_proto.spelling import option
-from actfeed_storage.base.arguments import listing
+from actfeed_storage.base.arguments import listing, whole_number
 
 _URL_SCHEMES = ("http://", "https://", "grpc://", "grpcs://", "tcp://")
 
@@ -53,6 +53,22 @@ def seconds(name: str, value: object) -> float | None:
             f"{option(name)} ({value!r}) must be a positive number of seconds"
         )
     return float(value)
+
+
+def span_rows(follow: object, rows: object, **fixed: object) -> int | None:
+    """None unless the feed follows its store. `fixed` are the arguments that name stored rows."""
+    if not isinstance(follow, bool):
+        raise InvalidArgumentError(f"follow ({follow!r}) must be True or False")
+    if not follow:
+        if rows is not None:
+            no_effect("span_rows", "the feed does not follow its store")
+        return None
+    if given := [name for name, value in fixed.items() if value is not None]:
+        raise InvalidArgumentError(
+            f"{given[0]} is for rows that are already stored, and follow=True for those to come; "
+            'select rows with a filter, such as where="row_id < 1000000"'
+        )
+    return 0 if rows is None else whole_number("span_rows", rows, 1, 1 << 40)
 
 
 def addresses(server: object, memory: object) -> list[str]:

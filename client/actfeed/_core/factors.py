@@ -1,7 +1,7 @@
 """Scaling activations by their moments."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from actfeed._core.arguments import warn
 from actfeed._remote.feed import RemoteFeed
-from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.errors import DroppedRowsError, InvalidArgumentError
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_storage.base.arguments import listing
 from actfeed_storage.base.dtypes import DTYPES, Array
@@ -76,7 +76,10 @@ def activation_arrays(info: pb.FeedInfo) -> dict[str, tuple[int, ...]]:
     }
 
 
-def resolve_factors(normalize: Normalize, remote: RemoteFeed) -> dict[str, NumpyFactors]:
+def resolve_factors(
+    normalize: Normalize, remote: RemoteFeed, moments: Callable[[bool], list[Moments]]
+) -> Mapping[str, NumpyFactors]:
+    """`moments(wait)` gives those of each activation array."""
     if normalize is None:
         return {}
     shapes = activation_arrays(remote.info)
@@ -85,9 +88,49 @@ def resolve_factors(normalize: Normalize, remote: RemoteFeed) -> dict[str, Numpy
     if isinstance(normalize, Mapping):
         return {name: _given(normalize, name, shape) for name, shape in shapes.items()}
     _check_mode(normalize)
-    return {
-        name: NumpyFactors.from_moments(default_moments(remote, name), normalize) for name in shapes
-    }
+    return once_held(
+        list(shapes), lambda wait: [NumpyFactors.from_moments(m, normalize) for m in moments(wait)]
+    )
+
+
+def once_held(
+    names: Sequence[str], factors: Callable[[bool], Sequence[NumpyFactors]]
+) -> Mapping[str, NumpyFactors]:
+    """If a follower's first span is dropped, it waits to see whether a state brings the factors."""
+    try:
+        return dict(zip(names, factors(False), strict=True))
+    except DroppedRowsError:
+        return _Deferred(names, factors)
+
+
+def as_known(factors: Mapping[str, NumpyFactors]) -> Mapping[str, NumpyFactors | None]:
+    """None for those that are deferred, so that asking for a state computes nothing."""
+    return (
+        dict.fromkeys(factors) if isinstance(factors, _Deferred) and not factors.found else factors
+    )
+
+
+class _Deferred(Mapping[str, NumpyFactors]):
+    def __init__(
+        self, names: Sequence[str], factors: Callable[[bool], Sequence[NumpyFactors]]
+    ) -> None:
+        self._places = {name: place for place, name in enumerate(names)}
+        self._compute = factors
+        self.found: Sequence[NumpyFactors] | None = None
+
+    def __getitem__(self, name: str) -> NumpyFactors:
+        place = self._places[name]
+        self.found = self.found or self._compute(True)
+        return self.found[place]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
 
 
 def default_moments(remote: RemoteFeed, name: str) -> Moments:
@@ -97,10 +140,12 @@ def default_moments(remote: RemoteFeed, name: str) -> Moments:
         for spec, output in zip(remote.spec.outputs, remote.info.outputs, strict=True)
         if name in spec.arrays
     )
-    remote = remote.of_rows()
+    follows, remote = remote.follows, remote.of_rows()
     rows, sample = remote.info.rows, 0
     if rows * row_bytes > _EXACT_BYTES:
-        if remote.info.selection != Prefix(rows).digest or not remote.is_commit(name, rows):
+        # Whether a span ends at a commit may depend on timing, which a follower's batches may not.
+        some = follows or remote.info.selection != Prefix(rows).digest
+        if some or not remote.is_commit(name, rows):
             sample = _SAMPLE_ROWS
         elif gathered := remote.moments(name, cached_only=True):
             return gathered

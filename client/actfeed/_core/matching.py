@@ -11,16 +11,19 @@ from typing import Any
 
 import numpy as np
 
+from actfeed._core.following import Follower
 from actfeed._core.members import blaming
 from actfeed._core.reader import Reader
 from actfeed._core.request import Outputs, open_request
 from actfeed._core.store import StoreSource
+from actfeed._remote.replicas import Stop
 from actfeed._remote.transports import StreamOptions
 from actfeed_proto.errors import MismatchError
 from actfeed_storage.base.arguments import listing
 from actfeed_storage.base.dtypes import Ids
 from actfeed_storage.base.user_cache import user_cache_folder
 from actfeed_storage.order.rows import WHOLE, Position
+from actfeed_storage.order.spans import Mark
 
 logger = logging.getLogger("actfeed")
 
@@ -91,6 +94,40 @@ def require_match(stores: Mapping[str, StoreSource], columns: Sequence[str]) -> 
             note.touch()
 
 
+class SpanMatch:
+    """Compares each span of followed stores, before any batch that comes after its start."""
+
+    def __init__(self, followers: Mapping[str, Follower], columns: Sequence[str]) -> None:
+        self._followers, self._columns = followers, columns
+        self._until = 0
+        self._last: Mark | None = None
+
+    def require(self, position: Position, stop: Stop) -> None:
+        (first_key, first), *others = self._followers.items()
+        if (index := first.index(position)) < self._until:
+            return
+        for mark, span in first.spans_of(index, stop):
+            self._until = (mark.entry + span.count) // first.batch_size
+            if mark == self._last:
+                continue
+            ours = first.digest(mark, self._columns, stop)
+            for key, other in others:
+                # Its place must move on, or its writer might never reach that span.
+                marks = [theirs for theirs, _ in other.spans_of(index, stop)]
+                if (
+                    mark not in marks
+                    or other.digest(mark, self._columns, stop).digest != ours.digest
+                ):
+                    compared = f"{listing(self._columns)}, in " * bool(self._columns)
+                    raise MismatchError(
+                        f"the stores are not aligned: from row {span.start_row:,} to "
+                        f"{span.stop_row:,}, {first_key!r} and {key!r} differ in {compared}their "
+                        "items or in the rows selected; harvest both from the same text, with the "
+                        "same tokenizer and settings, and filter on columns that they share"
+                    )
+            self._last = mark
+
+
 def _in_stored_order(store: StoreSource, columns: Sequence[str]) -> StoreSource:
     pinned, size = store.remote.spec, min(store.remote.spec.store_rows, _STEP_ROWS)
     if pinned.by_item:
@@ -103,6 +140,7 @@ def _in_stored_order(store: StoreSource, columns: Sequence[str]) -> StoreSource:
         shuffle=False,
         where="",
         store_rows=pinned.store_rows,
+        span_rows=None,
     )
     opened = open_request(store.remote.replicas, request, None, world_size=1)
     return StoreSource(

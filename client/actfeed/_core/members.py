@@ -7,10 +7,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Any, TypeVar
 
 from actfeed._core.arguments import no_effect
+from actfeed._core.epochs import Epoch
 from actfeed._core.source import Source, batch_at, closed_on_error
 from actfeed._core.state import STATE_VERSION, require_version
 from actfeed._core.store import StoreSource
 from actfeed._remote.receiver import Batch, Caller
+from actfeed._remote.replicas import Stop
 from actfeed_proto.errors import Error, InvalidArgumentError, MismatchError
 from actfeed_storage.base.arguments import listing
 from actfeed_storage.order.rows import Position, Share
@@ -31,23 +33,24 @@ class JoinedStream:
     def __init__(
         self,
         members: Sequence[Source],
-        positions: Callable[[Position], list[Position]],
+        positions: Callable[[Position, Stop], list[Position]],
         join: Callable[[list[Any]], Any],
-        epoch_batches: int,
+        epoch: Epoch,
         start: Position,
         caller: Caller,
     ) -> None:
         self._positions, self._join = positions, join
-        self._next, self._epoch_batches = start, epoch_batches
+        self._next, self._epoch, self._stop = epoch.settled(start, False), epoch, Stop()
         self._streams = []
         with closed_on_error() as stack:
             stack.callback(self.close)
-            for member, position in zip(members, positions(start), strict=True):
+            for member, position in zip(members, positions(self._next, self._stop), strict=True):
                 self._streams.append(member.stream(position, caller))
 
     def get(self) -> Batch:
-        position, self._next = self._next, self._next.advanced(1, self._epoch_batches)
-        batches = list(map(batch_at, self._streams, self._positions(position)))
+        position = self._epoch.settled(self._next, False, stop=self._stop)
+        self._next = self._epoch.after(position, False)
+        batches = list(map(batch_at, self._streams, self._positions(position, self._stop)))
         values = [batch.value for batch in batches]
         errors = [value for value in values if isinstance(value, Error)]
         try:
@@ -58,6 +61,7 @@ class JoinedStream:
         return Batch(position, value, [each for batch in batches for each in batch.receipts])
 
     def close(self) -> None:
+        self._stop.set()
         with contextlib.ExitStack() as stack:  # Ctrl-C during one still stops the others.
             for stream in self._streams:
                 stack.callback(stream.close)

@@ -1,6 +1,5 @@
 """Sources mixed by weight in every batch: the source behind `actfeed.Mixture`."""
 
-import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -11,17 +10,20 @@ import numpy as np
 
 from actfeed._core import blend, members
 from actfeed._core.arguments import DerivedSeed, no_effect
-from actfeed._core.factors import NumpyFactors, activation_arrays, default_moments
+from actfeed._core.epochs import Epoch, OpenEpoch
+from actfeed._core.factors import NumpyFactors, activation_arrays, once_held
 from actfeed._core.prefetch import Prefetcher
-from actfeed._core.source import Epoch, Source, Stream, closed_on_error
+from actfeed._core.source import Source, Stream, closed_on_error
 from actfeed._core.store import StoreSource
 from actfeed._core.zip import ZipSource, open_zip
 from actfeed._remote.receiver import Caller, item_lengths_at
+from actfeed._remote.replicas import Stop
 from actfeed_proto.errors import InvalidArgumentError, MismatchError
 from actfeed_storage.base.arguments import whole_number
 from actfeed_storage.base.dtypes import Ids
 from actfeed_storage.order.permutation import derive_key
 from actfeed_storage.order.rows import Position, Share
+from actfeed_storage.order.spans import ENDLESS
 
 SOURCE_ID = "source_id"
 
@@ -54,27 +56,29 @@ class MixSource(Source):
 
     @functools.cached_property
     def epoch(self) -> Epoch:
-        steps, size = min(member.epoch.steps for member in self.members), sum(self.counts)
-        return Epoch(steps * size, size, self.members[0].epoch.unit)
+        epochs, size = [member.epoch for member in self.members], sum(self.counts)
+        if any(store.follower for store in self.stores):
+            return _Shortest(epochs, size)
+        return Epoch(min(epoch.steps for epoch in epochs) * size, size, epochs[0].unit)
 
     @property
     def fingerprint(self) -> str:
         return members.joint_fingerprint(self.kind, self.members)
 
     def stream(self, start: Position, caller: Caller) -> Stream:
-        batches, depth = self.epoch.batches, max(store.options.prefetch for store in self.stores)
+        epoch, depth = self.epoch, max(store.options.prefetch for store in self.stores)
         joined = functools.partial(
-            members.JoinedStream, self.members, self._positions, self.join, batches
+            members.JoinedStream, self.members, self._positions, self.join, epoch
         )
-        return Prefetcher(joined, start, batches, depth, caller) if depth else joined(start, caller)
+        return Prefetcher(joined, start, epoch, depth, caller) if depth else joined(start, caller)
 
     def state(self, position: Position) -> dict[str, Any]:
-        pairs = zip(self.members, self._positions(position), strict=True)
+        step = self.epoch.step_at(position)
         return members.joint_state(
             self.kind,
-            step=self.epoch.step_at(position),
+            step=step,
             counts=list(self.counts),
-            sources=[member.state(own) for member, own in pairs],
+            sources=[member.state(member.epoch.position_of(step)) for member in self.members],
         )
 
     def restored(self, state: Mapping[str, Any]) -> tuple[Self, Position]:
@@ -100,13 +104,31 @@ class MixSource(Source):
         row_ids = [store.row_ids(step) for store in stores]
         sources = blend.source_ids(self.counts)
         if self.epoch.unit == "items":
-            lengths = [item_lengths_at(s.remote, s.epoch.position_of(step)) for s in stores]
+            lengths = [item_lengths_at(s.remote, *s.address_of(step)) for s in stores]
             sources = sources.repeat(blend.interleave(lengths, blend.places(sources, len(stores))))
         return sources, blend.interleave(row_ids, blend.places(sources, len(stores)))
 
-    def _positions(self, position: Position) -> list[Position]:
+    def _positions(self, position: Position, stop: Stop) -> list[Position]:
         step = self.epoch.step_at(position)
-        return [member.epoch.position_of(step) for member in self.members]
+        return [member.epoch.batch_of(step, stop=stop) for member in self.members]
+
+
+class _Shortest(OpenEpoch):
+    """As many steps as the shortest of some epochs, of which some are still being written."""
+
+    def __init__(self, epochs: Sequence[Epoch], batch_size: int) -> None:
+        super().__init__(None, batch_size, epochs[0].unit)
+        self._epochs = epochs
+
+    def learn(self, batch: int, *, wait: bool = True, stop: Stop | None = None) -> None:
+        if self._count is not None:
+            return
+        for epoch in sorted(self._epochs, key=lambda epoch: not epoch.ends_by(ENDLESS)):
+            # Once one has ended, the others matter only if they end sooner.
+            epoch.learn(batch, wait=wait, stop=stop)
+            batch = min(batch, epoch.steps) if epoch.ends_by(batch) else batch
+        if ended := [epoch.steps for epoch in self._epochs if epoch.ends_by(batch)]:
+            self._count = min(ended) * self.batch_size
 
 
 def open_mix(
@@ -139,12 +161,13 @@ def open_mix(
                 member = _open_member(opener, Share(start, stop, count), own)
                 stack.callback(member.close)
                 opened.append(member)
-                if not member.epoch.steps:
+                if member.epoch.ends_by(0):
                     raise InvalidArgumentError(
                         f"it must give {count:,} {member.epoch.unit} to each batch, but selects "
                         f"{member.epoch.count:,}; lower its weight or batch_size"
                     )
         _require_one_form(opened)
+        _refuse_holding_itself([store for member in opened for store in member.stores[:1]])
         members.note_overridden(sources, {**shared, "seed": seed or None})
         if seed and not any(store.shuffle for member in opened for store in member.stores):
             no_effect("seed", "no source is shuffled")
@@ -181,16 +204,31 @@ def _require_one_form(opened: Sequence[Mixable]) -> None:
             )
 
 
+def _refuse_holding_itself(stores: Sequence[StoreSource]) -> None:
+    limited = [store.remote.spec.identity.partition("-")[0] for store in stores if store.is_limited]
+    if len(set(limited)) < len(limited):
+        raise InvalidArgumentError(
+            "two sources follow one store that has a disk limit. They would drift apart, until the "
+            "faster waited for the writer and the writer for the slower; follow it once, with a "
+            "filter that selects the rows of both"
+        )
+
+
 def _normalized_together(opened: list[Mixable], counts: Sequence[int], mode: str) -> list[Mixable]:
     """Members may name their arrays differently, so arrays pair up by their places."""
-    factors: dict[StoreSource, dict[str, NumpyFactors]] = collections.defaultdict(dict)
+    factors: dict[StoreSource, Mapping[str, NumpyFactors]] = {}
     for stores in zip(*(member.stores for member in opened), strict=True):
-        # Moments are of rows, so a member with longer items weighs more.
-        rows = np.multiply(counts, [s.remote.info.rows / s.epoch.count for s in stores])
-        for names in zip(*(activation_arrays(s.remote.info) for s in stores), strict=True):
-            pairs = list(zip(stores, names, strict=True))
-            moments = [default_moments(s.remote, name) for s, name in pairs]
-            together = NumpyFactors.from_moments(blend.pooled(moments, rows), mode)
-            for store, name in pairs:
-                factors[store][name] = together
+        names = [list(activation_arrays(store.remote.info)) for store in stores]
+        pooled = functools.cache(functools.partial(_pooled_factors, stores, counts, mode))
+        for store, own in zip(stores, names, strict=True):
+            factors[store] = once_held(own, pooled)
     return [member.with_factors(factors[s] for s in member.stores) for member in opened]
+
+
+def _pooled_factors(
+    stores: Sequence[StoreSource], counts: Sequence[int], mode: str, wait: bool
+) -> list[NumpyFactors]:
+    # Moments are of rows, so a member with longer items weighs more.
+    rows = np.multiply(counts, [store.rows_each for store in stores])
+    by_array = zip(*(store.default_moments(wait) for store in stores), strict=True)
+    return [NumpyFactors.from_moments(blend.pooled(list(each), rows), mode) for each in by_array]

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from actfeed._core.epochs import Epoch
 from actfeed._core.source import Stream
 from actfeed._remote.receiver import Batch, Caller, Failure, Tally
 from actfeed_proto.errors import Error
@@ -23,13 +24,13 @@ class Prefetcher:
         self,
         open_stream: Callable[[Position, Caller], Stream],
         start: Position,
-        epoch_batches: int,
+        epoch: Epoch,
         depth: int,
         caller: Caller,
     ) -> None:
         self._open_stream = open_stream
         self._next = start
-        self._epoch_batches = epoch_batches
+        self._epoch = epoch
         self._depth = depth
         self._caller = caller
         self._waited: tuple[float, float | None] = (0.0, None)
@@ -55,7 +56,7 @@ class Prefetcher:
             else:
                 raise item.error
         self._waited = (self._clock(), None)
-        self._next = item.position.advanced(1, self._epoch_batches)
+        self._next = self._epoch.after(item.position, False)
         self._relayed.ready_batches = self._ready.qsize()
         self._room.put(True)
         return item

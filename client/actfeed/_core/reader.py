@@ -31,25 +31,24 @@ class Reader(Generic[S]):
         self._hand_over = hand_over
         self._closed = False
         self._pid = os.getpid()
-        self._expected = Position(0, 0)
+        self._expected = 0
         self._caller = Caller(_warn_once_for_each_store())
         _open.add(self)
 
     def batch_at(self, position: Position) -> Any:
         self.check_open()
         try:
-            stream, epoch, expected = self.stream, self.source.epoch, self._expected
+            stream, epoch = self.stream, self.source.epoch
             self._caller.step = epoch.step_at(position)
             # One batch may lie between: the partial batch that steps skip.
-            follows = position == expected or position == expected.advanced(1, epoch.batches)
-            if not (stream and follows):
+            if not (stream and 0 <= epoch.index(position) - self._expected <= 1):
                 self._stop_stream()
                 self.stream = stream = self.source.stream(position, self._caller)
                 self.check_open()  # A DataLoader's relay thread may have raced with `close`.
             batch = batch_at(stream, position)
             if isinstance(batch.value, Error):
                 raise batch.value
-            self._expected = position.advanced(1, epoch.batches)
+            self._expected = epoch.index(position) + 1
         except BaseException:
             self._stop_stream()  # Ctrl-C may have come between taking a batch and counting it.
             raise

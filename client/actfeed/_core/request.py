@@ -1,6 +1,7 @@
 """What a caller asked of a feed, checked once, and how that is opened on a daemon."""
 
 import os
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +10,8 @@ import numpy as np
 
 from actfeed._core.arrays import to_numpy
 from actfeed._remote.feed import RemoteFeed
-from actfeed._remote.replicas import Replicas
-from actfeed_proto.errors import InvalidArgumentError
+from actfeed._remote.replicas import DEFAULT_TIMEOUT, Replicas
+from actfeed_proto.errors import InvalidArgumentError, MismatchError, NotFoundError
 from actfeed_proto.spelling import option
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_proto.wire import shuffle_message
@@ -25,6 +26,8 @@ from actfeed_storage.order.shuffle import Shuffle, shuffle_to_fields
 
 Arrays = str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
 COORDS = "coords"
+
+_POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,8 @@ class Request:
     where: str
     by_item: bool
     store_rows: int | None
+    span_rows: int | None = None
+    """None unless it follows the store. Then 0 takes the store's default."""
 
     def spec(self) -> pb.FeedSpec:
         return pb.FeedSpec(
@@ -78,6 +83,7 @@ class Request:
             where=self.where,
             by_item=self.by_item,
             store_rows=self.store_rows,
+            follow=None if self.span_rows is None else pb.Follow(span_rows=self.span_rows),
         )
 
 
@@ -98,6 +104,8 @@ def store_location(source: str | os.PathLike[str]) -> str:
 
 
 def open_request(replicas: Replicas, request: Request, subset: Any, world_size: int) -> Opened:
+    if request.span_rows is not None:
+        return _open_follower(replicas, request)
     names = [name for output in request.outputs.specs for name in output.arrays]
     values = None
     if subset is not None and not isinstance(subset, str):
@@ -148,6 +156,38 @@ def open_request(replicas: Replicas, request: Request, subset: Any, world_size: 
         else:
             selection = from_user(values, store.rows if length == store.rows else total)
     return Opened(open_pinned(replicas, spec, selection), store, selection, has_coords)
+
+
+def _open_follower(replicas: Replicas, request: Request) -> Opened:
+    describe = pb.DescribeStoreRequest(store=request.store, commit_at=0)
+    seconds = replicas.timeout or DEFAULT_TIMEOUT
+    deadline = time.monotonic() + seconds
+
+    def described() -> pb.StoreInfo:
+        return replicas.run(
+            lambda link: link.reply("DescribeStore", describe), first_contact=True
+        ).store
+
+    while True:
+        try:
+            described()
+            break
+        except NotFoundError as error:
+            if time.monotonic() > deadline:
+                raise NotFoundError(
+                    f"the store did not appear within {seconds:g} s: {error}. Start its writer, "
+                    f"or raise {option('timeout=')}"
+                ) from None
+            time.sleep(_POLL_SECONDS)
+    remote = RemoteFeed.open(replicas, request.spec(), None)
+    if not remote.follows:
+        raise MismatchError("the daemon is too old to follow a store; upgrade it")
+    store = described()
+    if has_coords := request.by_item and any(_is_coords(array) for array in store.arrays):
+        remote.spec.outputs.add(arrays=[COORDS])
+        remote.spec.fingerprint = ""
+        remote = RemoteFeed.open(replicas, remote.spec, None)
+    return Opened(remote, store, None, has_coords)
 
 
 def open_pinned(replicas: Replicas, spec: pb.FeedSpec, subset: Selection | None) -> RemoteFeed:

@@ -1,17 +1,13 @@
 """What every batch source is: a fixed sequence of batches that can be streamed from anywhere."""
 
 import contextlib
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
+from actfeed._core.epochs import Epoch
 from actfeed._remote.receiver import Batch, Caller
 from actfeed._remote.rendezvous import Run
-from actfeed_proto.errors import InvalidArgumentError
-from actfeed_proto.spelling import option
-from actfeed_storage.base.arguments import whole_number
 from actfeed_storage.order.rows import Position, Share
 
 
@@ -25,37 +21,6 @@ class Ranks(NamedTuple):
     @property
     def share(self) -> Share:
         return Share(self.rank, self.rank + 1, self.world_size)
-
-
-@dataclass(frozen=True)
-class Epoch:
-    """The size of every epoch. Its partial batch has a position, but is no step."""
-
-    count: int
-    batch_size: int
-    unit: str = "rows"
-
-    @functools.cached_property
-    def steps(self) -> int:
-        return self.count // self.batch_size
-
-    @functools.cached_property
-    def batches(self) -> int:
-        return -(-self.count // self.batch_size)
-
-    def step_at(self, position: Position) -> int:
-        return position.epoch * self.steps + position.batch
-
-    def position_of(self, step: int) -> Position:
-        self.require_full_batch()
-        return Position(*divmod(whole_number("step", step, 0), self.steps))
-
-    def require_full_batch(self) -> None:
-        if not self.steps:
-            raise InvalidArgumentError(
-                f"{option('batch_size')} ({self.batch_size}) is larger than the {self.count:,} "
-                f"{self.unit} that are selected; lower it or widen the subset"
-            )
 
 
 class Stream(Protocol):

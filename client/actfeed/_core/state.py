@@ -1,5 +1,6 @@
 """A feed's saved state, and the checks that it belongs to the feed that loads it."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,34 @@ from actfeed_storage.order.rows import Position
 from actfeed_storage.order.shuffle import Shuffle, Window, shuffle_from_fields, shuffle_to_fields
 
 STATE_VERSION = 1
+_FOLLOWING_VERSION = 2  # An older release would take a follower's state for that of its first span.
+_UNKNOWN = {"shift": None, "scale": None}  # A follower's factors, while they are deferred.
 _SHUFFLE_KEYS = ("mode", "rows", "block_rows", "lanes")
+
+
+@dataclass(frozen=True)
+class FollowState:
+    """A follower's settings, the span that it is in, and the pin of the rows up to there."""
+
+    span_rows: int
+    after_rows: int
+    medians: Mapping[str, str]
+    slot: int
+    entry: int
+    store_rows: int
+    identity: str
+    rows_before: int
+    """In the first epoch, the selected rows before that span."""
+    epoch_count: int
+    """In a later one, the size of an epoch."""
+    epoch_rows: int
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> "FollowState":
+        medians = {str(name): str(text) for name, text in saved.get("medians", {}).items()}
+        counts = cls.__annotations__.keys() - {"medians", "identity"}
+        numbers = {key: whole_number(key, saved[key], 0) for key in counts}
+        return cls(medians=medians, identity=str(saved["identity"]), **numbers)
 
 
 @dataclass(frozen=True)
@@ -35,7 +63,9 @@ class State:
     shuffle: Shuffle
     position: Position
     normalize: str
-    factors: Mapping[str, NumpyFactors]
+    factors: Mapping[str, NumpyFactors | None]
+    follow: FollowState | None = None
+    """With it, the pin and the selection above are those of the first span."""
 
     @classmethod
     def of(
@@ -43,7 +73,8 @@ class State:
         info: pb.FeedInfo,
         position: Position,
         normalize: str,
-        factors: Mapping[str, NumpyFactors],
+        factors: Mapping[str, NumpyFactors | None],
+        follow: FollowState | None,
     ) -> "State":
         spec = info.spec
         return cls(
@@ -60,6 +91,7 @@ class State:
             position,
             normalize,
             factors,
+            follow,
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -68,9 +100,13 @@ class State:
         `batch` counts an epoch's partial batch, so it tells whether that was taken.
         """
         fields = {"version": STATE_VERSION, **vars(self), **self.position._asdict()}
-        del fields["position"]
+        del fields["position"], fields["follow"]
+        if self.follow:
+            fields.update(version=_FOLLOWING_VERSION, follow=dataclasses.asdict(self.follow))
         fields["shuffle"] = dict(zip(_SHUFFLE_KEYS, shuffle_to_fields(self.shuffle), strict=True))
-        fields["factors"] = {name: factors.to_state() for name, factors in self.factors.items()}
+        fields["factors"] = {
+            n: f.to_state() if f else dict(_UNKNOWN) for n, f in self.factors.items()
+        }
         return fields
 
     @classmethod
@@ -85,8 +121,10 @@ class State:
                 shuffle=shuffle_from_fields(*(saved["shuffle"][key] for key in _SHUFFLE_KEYS)),
                 position=Position(*(whole_number(key, saved[key], 0) for key in Position._fields)),
                 factors={
-                    n: NumpyFactors.from_state(f) for n, f in saved.get("factors", {}).items()
+                    n: None if "follow" in saved and f == _UNKNOWN else NumpyFactors.from_state(f)
+                    for n, f in saved.get("factors", {}).items()
                 },
+                follow=FollowState.from_dict(saved["follow"]) if "follow" in saved else None,
             )
         except MismatchError:
             raise
@@ -98,10 +136,10 @@ class State:
 
 
 def require_version(version: object) -> None:
-    if version != STATE_VERSION:
+    if version not in (STATE_VERSION, _FOLLOWING_VERSION):
         raise MismatchError(
-            f"the state has version {version!r}, and this actfeed reads version "
-            f"{STATE_VERSION}; upgrade actfeed"
+            f"the state has version {version!r}, and this actfeed reads up to version "
+            f"{_FOLLOWING_VERSION}; upgrade actfeed"
         )
 
 
@@ -109,6 +147,9 @@ def repinned(saved: State, current: State, request: Request, opened: Opened) -> 
     """The remote feed that gives the saved feed's batches, or an error that names what differs."""
     for name in ("unit", "batch_size", "seed", "normalize", "order_version"):
         _require_equal(name, getattr(saved, name), getattr(current, name))
+    _require_equal("follow", bool(saved.follow), bool(current.follow))
+    if saved.follow and request.span_rows:
+        _require_equal("span_rows", saved.follow.span_rows, request.span_rows)
     if request.store_rows is not None:
         _require_equal("store_rows", saved.store_rows, request.store_rows)
     if not _allows(request.shuffle, saved.shuffle):
@@ -119,7 +160,10 @@ def repinned(saved: State, current: State, request: Request, opened: Opened) -> 
     spec = pb.FeedSpec()
     spec.CopyFrom(opened.remote.spec)
     spec.store_rows, spec.identity, spec.fingerprint = saved.store_rows, saved.identity, ""
-    if spec.by_item:
+    if follow := saved.follow:
+        spec.follow.CopyFrom(pb.Follow(medians=follow.medians))
+        spec.follow.span_rows, spec.follow.after_rows = follow.span_rows, follow.after_rows
+    elif spec.by_item:
         spec.store_items = saved.store_items
     spec.shuffle.CopyFrom(shuffle_message(*shuffle_to_fields(saved.shuffle)))
     try:

@@ -4,15 +4,16 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, Self
 
+from actfeed._core.epochs import Epoch
 from actfeed._core.reader import Reader, S
-from actfeed._core.source import Epoch, Ranks
+from actfeed._core.source import Ranks
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.base.arguments import whole_number
 from actfeed_storage.order.rows import Position
 
 
 class Cursor:
-    """Where a feed is. It holds only numbers, so it can be copied to another process."""
+    """Where a feed is. Unless it follows a store, it can be copied to another process."""
 
     def __init__(self, epoch: Epoch, drop_last: bool) -> None:
         self.epoch, self.drop_last = epoch, drop_last
@@ -22,7 +23,7 @@ class Cursor:
     @property
     def epoch_batches(self) -> int:
         """The batches in a whole epoch of `for x in feed`."""
-        return self.epoch.steps if self.drop_last else self.epoch.batches
+        return self.epoch.length(self.drop_last)
 
     def move_to(self, position: Position, taken: Position | None = None) -> None:
         """Make `position` the next batch, after the caller has `taken` one or has jumped."""
@@ -94,8 +95,8 @@ class Steps(Generic[S]):
         """Go to just before full batch `step`, or to the start of `epoch`. Nothing is replayed."""
         if (step is None) == (epoch is None):
             raise InvalidArgumentError("give either a step or epoch=, and not both")
-        if step is None or (step == 0 and not self._cursor.epoch.steps):
-            self._cursor.move_to(Position(whole_number("epoch", epoch or 0, 0), 0))
+        if step is None or (step == 0 and self._cursor.epoch.ends_by(0)):
+            self._cursor.move_to(self._cursor.epoch.start_of(epoch or 0))
         else:
             self._cursor.move_to(self._cursor.epoch.position_of(step))
 
@@ -114,20 +115,22 @@ class Steps(Generic[S]):
         cursor = self._cursor
         while left != 0 and (until is None or self.step < until):
             left = left and left - 1
-            yield self._take(cursor.position.advanced(0, cursor.epoch.steps), cursor.epoch.steps)
+            yield self._take(cursor.epoch.settled(cursor.position, True), whole=True)
 
     def _rest_of_epoch(self) -> Iterator[Any]:
         cursor, epoch = self._cursor, self.epoch
-        cursor.position = cursor.position.advanced(0, cursor.epoch_batches)
-        while cursor.position.epoch == epoch:
-            yield self._take(cursor.position, cursor.epoch_batches)
+        while True:
+            cursor.position = cursor.epoch.settled(cursor.position, cursor.drop_last)
+            if cursor.position.epoch != epoch:
+                return
+            yield self._take(cursor.position, whole=cursor.drop_last)
 
-    def _take(self, position: Position, epoch_batches: int) -> Any:
+    def _take(self, position: Position, *, whole: bool) -> Any:
         # Before the lock, which a forked child may have inherited while it was held.
         self._reader.check_open("carry on an iterator")
         with self._reader.lock:
             batch = self._reader.batch_at(position)
-            self._cursor.move_to(position.advanced(1, epoch_batches), position)
+            self._cursor.move_to(self._cursor.epoch.after(position, whole), position)
         return batch
 
 

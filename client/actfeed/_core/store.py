@@ -1,5 +1,6 @@
 """The batch source of one store, and `map` over it."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -8,21 +9,34 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self, TypedDict, cast
 
+import numpy as np
+
 from actfeed._core import arguments
 from actfeed._core.arrays import to_numpy
-from actfeed._core.factors import NumpyFactors, activation_arrays, resolve_factors
+from actfeed._core.epochs import Epoch
+from actfeed._core.factors import (
+    NumpyFactors,
+    activation_arrays,
+    as_known,
+    default_moments,
+    resolve_factors,
+)
+from actfeed._core.followed_stream import FollowedStream
+from actfeed._core.following import Follower
 from actfeed._core.reader import require_usable_grpc
 from actfeed._core.request import Arrays, Opened, Outputs, Request, open_request, store_location
-from actfeed._core.source import Epoch, Ranks, Source, Stream, closed_on_error
+from actfeed._core.source import Ranks, Source, Stream, closed_on_error
 from actfeed._core.state import State, repinned
 from actfeed._remote.credentials import TLS, Credentials
 from actfeed._remote.feed import RemoteFeed
+from actfeed._remote.place import Place
 from actfeed._remote.private import PrivateDaemon
 from actfeed._remote.receiver import Caller, Receiver, Tally
 from actfeed._remote.replicas import Replicas
 from actfeed._remote.transports import TRANSPORTS, StreamOptions
-from actfeed_proto.errors import InvalidArgumentError, NotFoundError
+from actfeed_proto.errors import DroppedRowsError, InvalidArgumentError, NotFoundError
 from actfeed_proto.spelling import option
+from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_storage.base.arguments import listing, whole_number
 from actfeed_storage.base.dtypes import Array, Ids
 from actfeed_storage.base.sizes import parse_size
@@ -32,6 +46,7 @@ from actfeed_storage.kernels import loops
 from actfeed_storage.order.rows import Position, Share
 from actfeed_storage.order.selection import checked_ids
 from actfeed_storage.order.shuffle import Shuffle, checked_shuffle
+from actfeed_storage.order.spans import ENDLESS, Mark
 
 logger = logging.getLogger("actfeed")
 
@@ -83,6 +98,9 @@ class StoreSource(Source):
     daemon: PrivateDaemon | None = None
     tally: Tally = field(default_factory=Tally)
     make_convert: Callable[["StoreSource"], Convert] | None = None
+    follower: Follower | None = None
+    is_limited: bool = False
+    """It follows a store whose writer waits for it."""
 
     def map(self, make_convert: Callable[["StoreSource"], Convert]) -> Self:
         """The same batches, converted by the thread that receives them.
@@ -110,7 +128,18 @@ class StoreSource(Source):
     @functools.cached_property
     def epoch(self) -> Epoch:
         unit = "items" if self.request.by_item else "rows"
-        return Epoch(self.remote.info.count, self.request.batch_size, unit)
+        return self.follower or Epoch(self.remote.info.count, self.request.batch_size, unit)
+
+    @property
+    def rows(self) -> int:
+        """In an epoch."""
+        return self.follower.rows if self.follower else self.remote.info.rows
+
+    @property
+    def rows_each(self) -> float:
+        """The mean rows of an item, or else 1."""
+        info = self.remote.info
+        return info.rows / info.count if info.count else 1
 
     @property
     def fingerprint(self) -> str:
@@ -136,33 +165,77 @@ class StoreSource(Source):
         most = _PARCEL_BATCHES if self.options.prefetch else 1
         if self.convert.copies:
             own = len(self.options.share.of(self.epoch.batch_size))
-            rows = own * self.remote.info.rows // max(1, self.epoch.count)
+            rows = int(own * self.rows_each)
             most = max(1, min(most, COPIED_PARCEL_BYTES // max(1, rows * self.remote.row_bytes)))
-        return Receiver(self.remote, self.options, start, most, self.convert, self.tally, caller)
+        receiver = functools.partial(
+            Receiver,
+            self.remote,
+            self.options,
+            parcel_batches=most,
+            convert=self.convert,
+            tally=self.tally,
+            caller=caller,
+        )
+        if not self.follower:
+            return receiver(start)
+        numbered = functools.partial(receiver, mark_for=self.follower.mark_for)
+        return FollowedStream(self.follower, numbered, start)
 
     def state(self, position: Position) -> dict[str, Any]:
         return self._state(position).to_dict()
 
     def restored(self, state: Mapping[str, Any]) -> tuple[Self, Position]:
         saved = State.from_dict(state)
-        remote = repinned(saved, self._state(saved.position), self.request, self.opened)
+        remote = repinned(saved, self._state(Position(0, 0)), self.request, self.opened)
         opened = dataclasses.replace(self.opened, remote=remote)
-        factors = {name: saved.factors[name] for name in self.factors}
-        return dataclasses.replace(self, opened=opened, factors=factors), saved.position
+        brought = {name: found for name in self.factors if (found := saved.factors[name])}
+        factors = brought if len(brought) == len(self.factors) else self.factors
+        follower = self.follower
+        if follower and saved.follow:
+            follower = follower.restored(remote, saved.follow, saved.position)
+        source = dataclasses.replace(self, opened=opened, factors=factors, follower=follower)
+        return source, saved.position
 
     def close(self) -> None:
-        if self.daemon:
-            self.daemon.release()
+        with contextlib.ExitStack() as stack:
+            if self.daemon:
+                stack.callback(self.daemon.release)
+            if self.follower:
+                self.follower.close()
+
+    def address_of(self, step: int) -> tuple[Position, pb.Mark | None]:
+        """A step as a daemon knows it. It never waits for a writer, which may be waiting for it."""
+        position = self.epoch.batch_of(step, wait=False)
+        if not self.follower:
+            return position, None
+        self.follower.spans_of(index := self.epoch.index(position))
+        return Position(0, index), self.follower.mark_for(index)
 
     def row_ids(self, step: int) -> Ids:
-        return self.remote.row_ids(*self.epoch.position_of(step))
+        return self.remote.row_ids(*self.address_of(step))
+
+    def default_moments(self, wait: bool) -> list[Moments]:
+        """What `normalize` takes for each array. With `wait`, dropped rows are asked for again."""
+        names = activation_arrays(self.remote.info)
+        try:
+            return [default_moments(self.remote, name) for name in names]
+        except DroppedRowsError:
+            if not (wait and self.follower):
+                raise
+        self.follower.place.move(0, waiting=True)
+        self.follower.await_held([Mark()], "the moments for normalize=")
+        return self.default_moments(wait=False)
 
     def gather(self, row_ids: Any) -> Any:
         ids = to_numpy(row_ids, "row_ids")
         if ids.ndim != 1:
             raise InvalidArgumentError(f"row_ids has shape {list(ids.shape)}; give a flat list")
-        ids = checked_ids(ids, self.remote.spec.store_rows, "row_ids")
-        return self.convert(self.remote.gather(ids), None)
+        ids = checked_ids(ids, ENDLESS if self.follower else self.remote.spec.store_rows, "row_ids")
+        source = self
+        if not len(ids):  # The factors make no difference then, and may not be known yet.
+            plain = dict.fromkeys(self.factors, NumpyFactors(np.zeros(()), np.ones(())))
+            source = self.with_factors(iter([plain]))
+        return source.convert(self.remote.gather(ids), None)
 
     def moments(self, array: str | None, sample: int | None) -> Moments:
         if array is None:
@@ -195,7 +268,8 @@ class StoreSource(Source):
         return cast(Stats, {**vars(tally), "mean_load_seconds": mean})
 
     def _state(self, position: Position) -> State:
-        return State.of(self.remote.info, position, self.normalize, self.factors)
+        follow = self.follower.state(position) if self.follower else None
+        return State.of(self.remote.info, position, self.normalize, as_known(self.factors), follow)
 
 
 def open_source(
@@ -220,6 +294,8 @@ def open_source(
     name: str | None = None,
     token: str | None = None,
     tls: bool | TLS | None = None,
+    follow: bool = False,
+    span_rows: int | None = None,
 ) -> StoreSource:
     """Check `actfeed.Feed`'s arguments, and open `share` of each batch that they describe."""
     if not isinstance(source, str | os.PathLike):
@@ -238,6 +314,7 @@ def open_source(
         where=arguments.text("where", where),
         by_item=arguments.choice("unit", unit, ("rows", "items")) == "items",
         store_rows=None if store_rows is None else whole_number("store_rows", store_rows, 1),
+        span_rows=arguments.span_rows(follow, span_rows, subset=subset, store_rows=store_rows),
     )
     options = StreamOptions(
         share,
@@ -269,7 +346,18 @@ def open_source(
             stack.callback(daemon.release)
         replicas = Replicas(daemon.addresses if daemon else addresses.copy, credentials, timeout)
         opened = open_request(replicas, request, subset, ranks.world_size)
-        factors = resolve_factors(normalize, opened.remote)
+        mode = "given" if isinstance(normalize, Mapping) else normalize or "none"
+        opening = StoreSource(request, opened, options, mode, daemon=daemon)
+        if follow:
+            place = Place(replicas, request.store, options.name, ranks.rank)
+            stack.callback(place.close)
+            follower = Follower(opened.remote, place, opening.tally)
+            first = follower.begin()
+            limited = bool(first.lead_rows) and not first.ended
+            opening = dataclasses.replace(opening, follower=follower, is_limited=limited)
+            if warning := place.take_warning():
+                arguments.warn(warning)
+        factors = resolve_factors(normalize, opened.remote, opening.default_moments)
         for advice in opened.remote.info.advice:
             arguments.warn(advice)
     logger.info(
@@ -277,5 +365,4 @@ def open_source(
         *(request.store, ranks.rank, ranks.world_size, opened.remote.info.rows),
         len(share.of(request.batch_size)),
     )
-    mode = "given" if isinstance(normalize, Mapping) else normalize or "none"
-    return StoreSource(request, opened, options, mode, factors, daemon)
+    return dataclasses.replace(opening, factors=factors)

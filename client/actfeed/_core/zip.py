@@ -1,19 +1,24 @@
 """The same rows of several stores, side by side: the source behind `actfeed.Aligned`."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from actfeed._core import members
+from actfeed._core.epochs import Epoch, OpenEpoch
 from actfeed._core.factors import NumpyFactors
-from actfeed._core.matching import require_match, require_one_order
-from actfeed._core.source import Epoch, Source, Stream, closed_on_error
+from actfeed._core.following import Follower
+from actfeed._core.matching import SpanMatch, require_match, require_one_order
+from actfeed._core.source import Source, Stream, closed_on_error
 from actfeed._core.store import Stats, StoreSource
 from actfeed._remote.receiver import Caller
+from actfeed._remote.replicas import Stop
 from actfeed_proto.errors import InvalidArgumentError, MismatchError
 from actfeed_storage.order.rows import Position, Share
+from actfeed_storage.order.spans import ENDLESS
 
-_WHOLE_ONLY = members.WHOLE_ONLY | {"seed", "shuffle", "store_rows"}
+_WHOLE_ONLY = members.WHOLE_ONLY | {"seed", "shuffle", "store_rows", "follow", "span_rows"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +26,8 @@ class ZipSource(Source):
     """A batch's value is a dict that holds each store's under its key."""
 
     by_key: Mapping[str, StoreSource]
+    match: Sequence[str] = ()
+    """The columns that followed stores are still to be compared in."""
     kind: str = "Aligned"
     """Saved states and fingerprints hold this: the name of the feed's class, or subclass."""
 
@@ -28,9 +35,10 @@ class ZipSource(Source):
     def stores(self) -> list[StoreSource]:
         return list(self.by_key.values())
 
-    @property
+    @functools.cached_property
     def epoch(self) -> Epoch:
-        return self.stores[0].epoch
+        followers = [store.follower for store in self.stores if store.follower]
+        return _InStep(followers) if followers else self.stores[0].epoch
 
     @property
     def fingerprint(self) -> str:
@@ -50,11 +58,19 @@ class ZipSource(Source):
 
     def stream(self, start: Position, caller: Caller) -> Stream:
         keys = list(self.by_key)
+        followers = {key: s.follower for key, s in self.by_key.items() if s.follower}
+        match = SpanMatch(followers, self.match) if followers else None
+
+        def positions(position: Position, stop: Stop) -> list[Position]:
+            if match:
+                match.require(position, stop)
+            return [position] * len(keys)
+
         return members.JoinedStream(
             self.stores,
-            lambda position: [position] * len(keys),
+            positions,
             lambda values: dict(zip(keys, values, strict=True)),
-            self.epoch.batches,
+            self.epoch,
             start,
             caller,
         )
@@ -86,6 +102,25 @@ class ZipSource(Source):
         return {key: store.stats() for key, store in self.by_key.items()}
 
 
+class _InStep(OpenEpoch):
+    """Followers go on a span at a time together, since one may be holding back another's writer."""
+
+    def __init__(self, followers: Sequence[Follower]) -> None:
+        super().__init__(None, followers[0].batch_size, followers[0].unit)
+        self._followers = followers
+
+    def learn(self, batch: int, *, wait: bool = True, stop: Stop | None = None) -> None:
+        first, reached = self._followers[0], -1
+        while self._count is None and reached < batch:
+            reached = first.next_unknown(batch) if wait else batch
+            for follower in self._followers:
+                follower.learn(reached, wait=wait, stop=stop)
+            if first.ends_by(ENDLESS):
+                for follower in self._followers:
+                    follower.learn(ENDLESS, wait=wait, stop=stop)
+                self._count = first.count
+
+
 def open_zip(
     opener: members.Opener,
     share: Share,
@@ -109,11 +144,13 @@ def open_zip(
                 if isinstance(own["source"], Mapping):
                     raise InvalidArgumentError("a dict names no store; give a name or a path")
                 if opened:  # The default window differs with a store's width.
-                    own["shuffle"] = next(iter(opened.values())).shuffle
+                    first = next(iter(opened.values()))
+                    own["shuffle"] = first.shuffle
+                    own["span_rows"] = first.remote.spec.follow.span_rows or own.get("span_rows")
                 opened[key] = opener(own, share)
                 stack.callback(opened[key].close)
         members.note_overridden(stores.values(), shared)
         require_one_order({key: store.state(Position(0, 0)) for key, store in opened.items()})
-        if columns:
+        if columns:  # Of followed stores, that covers the first span.
             require_match(opened, columns)
-    return ZipSource(opened)
+    return ZipSource(opened, tuple(columns or ()))

@@ -16,7 +16,10 @@ from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_proto.wire import FRAME_BYTES
 from actfeed_storage.base.dtypes import DTYPES, Array, Ids
 from actfeed_storage.derived.moments import Moments
+from actfeed_storage.format.arrays import ROW_ID
+from actfeed_storage.order.rows import Position
 from actfeed_storage.order.selection import Prefix, Selection
+from actfeed_storage.order.spans import ENDLESS
 
 T = TypeVar("T")
 
@@ -46,7 +49,11 @@ class RemoteFeed:
     @functools.cached_property
     def batch_count(self) -> int:
         """The batches in an epoch, with the partial one."""
-        return -(-self.info.count // self.spec.batch_size)
+        return -(-(ENDLESS if self.follows else self.info.count) // self.spec.batch_size)
+
+    @property
+    def follows(self) -> bool:
+        return self.spec.HasField("follow")
 
     @property
     def row_bytes(self) -> int:
@@ -54,9 +61,12 @@ class RemoteFeed:
         return sum(math.prod(info.row_shape) * DTYPES[info.dtype].itemsize for info in outputs)
 
     def of_rows(self) -> "RemoteFeed":
-        """The same selection as a feed of rows, unless it leaves some items out."""
+        """The same selection as a feed of rows, unless it leaves some items out.
+
+        A follower gives its first span, whose moments may be known though its rows are dropped.
+        """
         some_items = self.subset and self.subset.digest != Prefix(self.spec.store_items).digest
-        if not self.spec.by_item or some_items:
+        if not (self.spec.by_item or self.follows) or some_items:
             return self
         spec = pb.FeedSpec()
         spec.CopyFrom(self.spec)
@@ -64,6 +74,10 @@ class RemoteFeed:
         spec.ClearField("store_items")
         if self.subset:
             spec.ClearField("subset_digest")
+        if self.follows:
+            spec.ClearField("follow")
+            spec.ClearField("outputs")
+            spec.outputs.add(arrays=[ROW_ID])
         return RemoteFeed.open(self.replicas, spec, None)
 
     def run(self, work: Callable[[Link], T], prefer: float = 0.0, stop: Stop | None = None) -> T:
@@ -88,9 +102,9 @@ class RemoteFeed:
         names = [name for output in self.spec.outputs for name in output.arrays]
         return rows in describe(names).commits and array in (a.name for a in describe([]).arrays)
 
-    def row_ids(self, epoch: int, batch: int) -> Ids:
+    def row_ids(self, position: Position, mark: pb.Mark | None) -> Ids:
         def ask(link: Link) -> Ids:
-            request = pb.RowIdsRequest(feed=self.spec, epoch=epoch, batch=batch)
+            request = pb.RowIdsRequest(feed=self.spec, **position._asdict(), mark=mark)
             replies = link.replies("GetRowIds", request)
             for reply, first in replies:
                 return receive_data(reply.parcel.size, first, replies).view(np.int64)

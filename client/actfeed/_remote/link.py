@@ -32,6 +32,10 @@ CHANNEL_OPTIONS = (
 )
 
 
+class WriterGoneError(UnavailableError):
+    """The daemon answers, but waits for a followed store's writer that shows no sign of life."""
+
+
 @dataclass(frozen=True)
 class Patience:
     silent_seconds: float
@@ -61,6 +65,7 @@ class Link:
         self._on_progress = on_progress
         self._silent = self._stalled = 0.0
         self._expects_heartbeats = False
+        self._writer_gone = ""
         self._cut_because: str | None = None
         self._orders: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._watchdog = threading.Thread(target=self._watch, name="actfeed-watchdog", daemon=True)
@@ -88,6 +93,7 @@ class Link:
             for message in call:
                 reply, data = decode_reply(message)
                 self._silent = 0.0
+                self._writer_gone = reply.heartbeat.writer_gone or self._writer_gone
                 if reply.HasField("parcel") and not (reply.parcel.in_ring or reply.parcel.in_bulk):
                     owed = reply.parcel.size
                 owed -= len(data)  # Half a parcel is no answer: it is sent again after a failure.
@@ -162,12 +168,14 @@ class Link:
             raise
 
     def _error(self, failure: grpc.RpcError) -> Exception:
+        if self._cut_because and self._writer_gone and self._silent <= self.patience.silent_seconds:
+            return WriterGoneError(self._writer_gone)
         if self._cut_because:
             return UnavailableError(self._cut_because)
         return status.from_rpc_error(failure)
 
     def _progress(self, *, answered: bool) -> None:
-        self._stalled = 0.0
+        self._stalled, self._writer_gone = 0.0, ""
         self._on_progress(answered)
 
     def _watch(self) -> None:

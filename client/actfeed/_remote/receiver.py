@@ -74,7 +74,8 @@ class Failure(NamedTuple):
 class Receiver:
     """Streams from `start` until closed. One thread calls `get`.
 
-    `convert(arrays, item lengths)` makes a batch's value, on the receiving thread.
+    `convert(arrays, item lengths)` makes a batch's value, on the receiving thread. For a follower,
+    `mark_for(batch)` tells the daemon where a batch lies.
     """
 
     def __init__(
@@ -86,7 +87,9 @@ class Receiver:
         convert: Callable[[list[Array], Ids | None], Any],
         tally: Tally,
         caller: Caller,
+        mark_for: Callable[[int], pb.Mark | None] = lambda batch: None,
     ) -> None:
+        self._mark_for = mark_for
         self._feed = feed
         self._options = options
         self._parcel_batches = parcel_batches
@@ -196,6 +199,7 @@ class Receiver:
             share=pb.Share(**self._options.share._asdict()),
             parcel_batches=self._parcel_batches,
             run=self._options.name,
+            mark=self._mark_for(self._next.batch),
         )
         transport.ask(start)
         self._retire_ring()
@@ -228,7 +232,7 @@ class Receiver:
                     idle_since = time.perf_counter()
                 elif reply.warning:
                     self._queue.put(reply.warning)
-                elif reply.heartbeat.stalled:
+                elif reply.heartbeat.stalled and not reply.heartbeat.writer_gone:
                     transport.on_stall()
                 elif reply.HasField("ring") or reply.HasField("bulk"):
                     transport.accept(reply, credits)
@@ -288,7 +292,7 @@ def _await_end(link: Link, replies: Replies) -> None:
                 return
 
 
-def item_lengths_at(feed: RemoteFeed, position: Position) -> Ids:
+def item_lengths_at(feed: RemoteFeed, position: Position, mark: pb.Mark | None) -> Ids:
     """The rows in each item of a whole batch. Only a stream tells them, so this opens one."""
     spec = pb.FeedSpec()
     spec.CopyFrom(feed.spec)
@@ -302,7 +306,9 @@ def item_lengths_at(feed: RemoteFeed, position: Position) -> Ids:
         StreamOptions(WHOLE, 0, "grpc", ""),
     )
     caller = Caller(warn=lambda *_: None)  # The feed's own stream gives any warning that applies.
-    receiver = Receiver(bare, options, position, 1, lambda _, lengths: lengths, Tally(), caller)
+    receiver = Receiver(
+        bare, options, position, 1, lambda _, lengths: lengths, Tally(), caller, lambda _: mark
+    )
     with contextlib.closing(receiver):
         lengths: Ids = receiver.get().value
     return lengths

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from actfeed._remote.credentials import Credentials
-from actfeed._remote.link import Link, Patience
+from actfeed._remote.link import Link, Patience, WriterGoneError
 from actfeed_proto.errors import (
     Error,
     InvalidArgumentError,
@@ -146,6 +146,11 @@ class Replicas:
 def _giving_up(failures: dict[str, Error], refusals: list[Error], seconds: float) -> Error:
     if refusals:
         return refusals[0] if len(failures) == 1 else type(refusals[0])(_summary(failures))
+    if gone := next((e for e in failures.values() if isinstance(e, WriterGoneError)), None):
+        return UnavailableError(
+            f"the followed store has had no rows for this step for {seconds:g} s: {gone}. Run the "
+            f'harvest again, or a Writer with mode="a". To wait longer, raise {option("timeout=")}'
+        )
     if any(isinstance(error, StorageUnavailableError) for error in failures.values()):
         return StorageUnavailableError(
             f"storage kept failing for {seconds:g} s: {_summary(failures)}. "

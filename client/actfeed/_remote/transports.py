@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from actfeed._remote import dialing
 from actfeed._remote.buffers import Buffers
 from actfeed._remote.credits import Credits
-from actfeed._remote.link import Link, Replies
+from actfeed._remote.link import Link, Replies, WriterGoneError
 from actfeed._remote.parcels import receive_data
 from actfeed._remote.pins import Pinner, Pins
 from actfeed._remote.replicas import FruitlessError
@@ -200,7 +200,7 @@ class InBulk(InMessages):
             raise self._blocked(f"nothing came for {seconds:g} s")
 
     def blame(self, error: UnavailableError) -> Exception:
-        if not self._on_trial or isinstance(error, StorageError | IdleError):
+        if not self._on_trial or isinstance(error, StorageError | IdleError | WriterGoneError):
             return error
         return self._blocked(str(error)) if self._may_fall_back() else FruitlessError(str(error))
 

@@ -47,7 +47,7 @@ class Aligned(Dataset[ZipSource]):
     @property
     def num_rows(self) -> int:
         """The selected rows: those in one epoch, over all ranks."""
-        return self._reader.source.stores[0].remote.info.rows
+        return self._reader.source.stores[0].rows
 
     @property
     def shuffle(self) -> Shuffle:

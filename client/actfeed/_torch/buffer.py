@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from actfeed._core.arrays import to_numpy
-from actfeed._core.source import Epoch
+from actfeed._core.epochs import Epoch
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.base.arguments import whole_number
 from actfeed_storage.order.selection import user_ids

@@ -65,9 +65,7 @@ class Dataset(Steps[S], IterableDataset[Any]):
                 f"cannot place a {type(batch).__name__} of {epoch.unit} in the global batch; give "
                 "a tensor of rows, or a dict of them. For items, save the step's number instead"
             )
-        size = epoch.batch_size
-        if taken:
-            size = min(size, epoch.count - taken.batch * size)
+        size = epoch.size_of(taken) if taken else epoch.batch_size
         rows = Share(self.rank, self.rank + 1, self.world_size).of(size)
         if len(batch) != len(rows):
             raise InvalidArgumentError(
@@ -80,6 +78,7 @@ class Dataset(Steps[S], IterableDataset[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A DataLoader pickles its dataset for workers that do not fork."""
+        workers.refuse_follower(self._cursor)
         address = workers.listening(self._address)
         return _Copy, (self.rank, self.world_size, copy.copy(self._cursor), address)
 

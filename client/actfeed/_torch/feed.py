@@ -56,6 +56,8 @@ class Feed(Dataset[StoreSource]):
         name: The run's label in the daemon's metrics.
         token: A bearer token for the daemon. By default, the variable ACTFEED_TOKEN.
         tls: True, or an `actfeed.TLS`, to connect over TLS.
+        follow: Read the store while it is written, a span at a time.
+        span_rows: Stored rows in a span. More mix better, and take longer to arrive.
     """
 
     def __init__(
@@ -86,6 +88,8 @@ class Feed(Dataset[StoreSource]):
         name: str | None = None,
         token: str | None = None,
         tls: bool | TLS | None = None,
+        follow: bool = False,
+        span_rows: int | None = None,
     ) -> None:
         given = locals()
         opener = TensorOpener({name: given[name] for name in inspect.signature(Feed).parameters})
@@ -94,7 +98,7 @@ class Feed(Dataset[StoreSource]):
     @property
     def num_rows(self) -> int:
         """The selected rows: those in one epoch, over all ranks."""
-        return self._reader.source.remote.info.rows
+        return self._reader.source.rows
 
     @property
     def shuffle(self) -> Shuffle:

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
+from actfeed._core.epochs import OpenEpoch
 from actfeed._core.reader import Reader, elsewhere_error
 from actfeed._core.steps import Cursor
 from actfeed_proto.errors import InvalidArgumentError, UnavailableError
@@ -120,6 +121,7 @@ class Original:
         differ from rank to rank.
         """
         self.reader.check_open()
+        refuse_follower(self._cursor)
         if self._device is not None:
             raise InvalidArgumentError(
                 f"a DataLoader's workers cannot pass on batches on {self._device}; "
@@ -147,6 +149,14 @@ class Original:
     def _pass(self) -> Pass | None:
         """The last pass, unless the caller has moved the feed since it began."""
         return self._last_pass if self._moves == self._cursor.moves else None
+
+
+def refuse_follower(cursor: Cursor) -> None:
+    if isinstance(cursor.epoch, OpenEpoch):
+        raise InvalidArgumentError(
+            "a DataLoader's workers are dealt their batches beforehand, which a feed that follows "
+            "its store cannot do; use num_workers=0, since the feed prefetches by itself"
+        )
 
 
 def listening(address: Address) -> Address:

@@ -8,6 +8,7 @@ import time
 import pytest
 
 import actfeed
+from actfeed._core.epochs import Epoch
 from actfeed._core.prefetch import Prefetcher
 from actfeed._remote.receiver import Batch, Caller, Tally
 from actfeed._torch.joining import Joiner
@@ -108,7 +109,7 @@ def scripted():
         return streams[-1]
 
     caller = Caller(lambda _, message: warnings.append((message, threading.current_thread())))
-    prefetcher = Prefetcher(opened, Position(0, 0), 10, 2, caller)
+    prefetcher = Prefetcher(opened, Position(0, 0), Epoch(10, 1), 2, caller)
     yield prefetcher, streams[0], caller, warnings
     prefetcher.close()
 

@@ -81,7 +81,7 @@ def test_what_is_not_a_state_is_refused(open_feed):
         with pytest.raises(actfeed.Error, match="state"):
             feed.load_state_dict(state)
     with pytest.raises(MismatchError, match="upgrade"):
-        feed.load_state_dict({**feed.state_dict(), "version": 2})
+        feed.load_state_dict({**feed.state_dict(), "version": 3})
 
 
 @pytest.mark.parametrize("mask_rows", [None, 1000, 1500])
