@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-from rich.table import Table
+from rich.progress import MofNCompleteColumn, Progress, TextColumn
+from rich.table import Column, Table
 from rich.text import Text
 
 
@@ -33,9 +33,18 @@ def complain(kind: str, message: object) -> None:
 
 
 @contextmanager
-def progress_bar(label: str, *, hidden: bool = False) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(
+    label: str, *, hidden: bool = False, remark: Callable[[], str] = str
+) -> Iterator[Callable[[int, int | None], None]]:
     """A bar on standard error, moved by calling the result with `(done, total)`."""
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    remarks = TextColumn(
+        "{task.fields[remark]}", markup=False, table_column=Column(overflow="fold")
+    )
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), remarks)
     with Progress(*columns, console=Console(stderr=True), disable=hidden) as bar:
-        task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        task = bar.add_task(label, total=None, remark="")
+
+        def move(done: int, total: int | None) -> None:
+            bar.update(task, completed=done, total=total, remark=printable(remark()))
+
+        yield move

@@ -1,6 +1,10 @@
 """`actfeed harvest`."""
 
+import contextlib
+import math
 import os
+import sys
+import time
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,8 +12,10 @@ from typer import Argument, Option
 
 import actfeed
 from actfeed_cli import store_options as options
-from actfeed_cli.terminal import printable, progress_bar
-from actfeed_proto.errors import InvalidArgumentError
+from actfeed_cli.terminal import complain, printable, progress_bar
+from actfeed_proto.errors import Error, InvalidArgumentError
+
+_LOOK_SECONDS, _LOG_SECONDS = 1.0, 60.0
 
 
 def command(
@@ -64,18 +70,33 @@ def command(
     shard_rows: options.ShardRows = None,
     allow_nonfinite: options.AllowNonfinite = False,
     overwrite: options.Overwrite = False,
+    keep: Annotated[
+        str | None,
+        Option(
+            metavar="SIZE",
+            help="The most disk for activations, such as 200GiB. Rows that all followers have "
+            "passed are dropped, and the harvest waits for the slowest.",
+        ),
+    ] = None,
+    add: Annotated[
+        bool, Option("--add", help="Add the hooks' arrays to a finished harvest, over its tokens.")
+    ] = False,
 ) -> None:
     """Run a model over a corpus and store its activations.
 
-    The same command resumes an unfinished harvest. Under torchrun the ranks share the work.
+    The same command resumes an unfinished harvest, and one with more rows extends a finished one.
+    Under torchrun the ranks share the work.
     """
-    if bool(text) == (dataset is not None):
+    if bool(text) == (dataset is not None) and not add:
         raise InvalidArgumentError("name the corpus with either --text FILE or --dataset NAME")
     from actfeed._core.arguments import no_effect
     from actfeed._harvest.corpus import open_dataset
+    from actfeed._harvest.job import AtLeast
 
-    corpus: dict[str, Any] = {"files": text}
-    if dataset is not None:
+    corpus: dict[str, Any] = {"files": text or None}
+    if dataset is not None and add:
+        no_effect("dataset", "--add uses the stored tokens")
+    elif dataset is not None:
         origin = {"dataset": dataset, "config": dataset_config, "split": split or "train"}
         documents = open_dataset(dataset, dataset_config, split)
         corpus = {"documents": documents, "provenance": {"corpus": origin}}
@@ -86,7 +107,12 @@ def command(
     # The bars of Hugging Face's loaders would be drawn across this one.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     leads = os.environ.get("RANK", "0") == "0"
-    with progress_bar("Harvesting rows", hidden=not leads) as progress:
+    remark = _KeepStatus(output, shown=leads)
+    with progress_bar("Harvesting rows", hidden=not leads, remark=remark) as move_bar:
+
+        def progress(done: int, total: int) -> None:
+            move_bar(done, None if isinstance(total, AtLeast) else total)
+
         rows = actfeed.harvest(
             model,
             output,
@@ -109,7 +135,32 @@ def command(
             shard_rows=shard_rows,
             overwrite=overwrite,
             progress=progress,
+            keep=keep,
+            add=add,
             **corpus,
         )
     if leads:
         print(f"{printable(output)} holds {rows:,} rows")
+
+
+class _KeepStatus:
+    """Who waits for whom, as the store shows it. A log has no bar, so it gets a line a minute."""
+
+    def __init__(self, store: str, *, shown: bool) -> None:
+        self._store, self._text = store, ""
+        self._look_at = self._log_at = 0.0 if shown else math.inf
+
+    def __call__(self) -> str:
+        from actfeed_storage.read.opening import open_store
+        from actfeed_storage.write.keeping import keep_status
+
+        if (now := time.monotonic()) >= self._look_at:
+            self._look_at = now + _LOOK_SECONDS
+            with contextlib.suppress(Error, OSError):  # The harvest itself reports any fault.
+                store = open_store(self._store)
+                if store.manifest and store.manifest.keep:
+                    self._text = keep_status(Path(store.files.location), store.manifest)
+            if self._text and now >= self._log_at and not sys.stderr.isatty():
+                self._log_at = now + _LOG_SECONDS
+                complain("note", self._text)
+        return self._text

@@ -10,18 +10,31 @@ import torch
 
 from actfeed._core.arguments import no_effect, warn
 from actfeed._harvest import corpus, models
-from actfeed._harvest.batchers import Batcher, TextBatcher
+from actfeed._harvest.adding import add_hooks
+from actfeed._harvest.batchers import TextBatcher
+from actfeed._harvest.earlier import (
+    added_hooks,
+    found_at,
+    hook_specs,
+    require_own_arrays,
+    resumable,
+)
 from actfeed._harvest.hooks import resolve_hooks
-from actfeed._harvest.job import make_job
+from actfeed._harvest.job import HarvestJob
+from actfeed._harvest.sample_job import SampleJob
 from actfeed._harvest.samples import SampleBatcher
-from actfeed._harvest.settings import Settings
-from actfeed._harvest.tokens import Splitter, spill
+from actfeed._harvest.sequences import TokenStream
+from actfeed._harvest.settings import DEFAULT_BATCH_SIZE, Settings
+from actfeed._harvest.text_job import CorpusSize, TextJob
+from actfeed._harvest.tokens import Splitter
 from actfeed._hub import load_tokenizer, origin
 from actfeed._torch.team import current_team
 from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.spelling import option
 from actfeed_storage.base.dtypes import float_name
 from actfeed_storage.io.durable import local_root
 from actfeed_storage.write.bulk import write_job
+from actfeed_storage.write.job import agreed, describe_open
 from actfeed_storage.write.rows import WriteOptions
 
 _NAMED_FILES = 20  # Provenance is rewritten at every commit, so it stays small.
@@ -41,7 +54,7 @@ def harvest(
     context: int | None = None,
     bos: bool = False,
     feature_axis: int | None = None,
-    batch_size: int = 16,
+    batch_size: int = DEFAULT_BATCH_SIZE,
     max_rows: int | None = None,
     device: torch.device | str | None = None,
     revision: str | None = None,
@@ -55,11 +68,13 @@ def harvest(
     provenance: Mapping[str, Any] | None = None,
     overwrite: bool = False,
     progress: Callable[[int, int], None] | None = None,
+    keep: int | str | None = None,
+    add: bool = False,
 ) -> int:
     """Run a model over a corpus, and store what its hooks see. Returns the rows in the store.
 
     Give one of `files`, `documents` and `samples`. The same call resumes an unfinished harvest,
-    and under torchrun the ranks share the work.
+    and one with more rows extends a finished one. Under torchrun the ranks share the work.
 
     Args:
         model: A module, or the Hugging Face name or folder of one.
@@ -88,15 +103,24 @@ def harvest(
         shard_rows: As for `Writer`. Ranks divide the work by shard.
         provenance: More JSON-safe facts to keep with the store.
         overwrite: Replace the store at `path` instead of resuming it.
-        progress: Called with the rows written and the total.
+        progress: Called with the rows written and the total, which is an estimate until the end of
+            the corpus has been read.
+        keep: As for `Writer`. Dropped rows are computed again for a follower that needs them.
+        add: Add the arrays of `hooks` to a finished harvest. Text is read from the store itself.
     """
-    if sum(given is not None for given in (files, documents, samples)) != 1:
+    if add:
+        if overwrite:
+            raise InvalidArgumentError(f"give either {option('add')} or {option('overwrite')}")
+        if files is not None or documents is not None or tokenizer is not None:
+            warn(f"with {option('add=True')} the stored tokens are used; leave out the corpus")
+        files = documents = tokenizer = None
+    elif sum(given is not None for given in (files, documents, samples)) != 1:
         raise InvalidArgumentError("give exactly one of files=, documents= and samples=")
     settings = Settings(batch_size, context, bos, max_rows, field, encoding, feature_axis)
     options = WriteOptions.of(
-        dtype, allow_nonfinite, compression, chunk_rows, shard_rows, provenance
+        dtype, allow_nonfinite, compression, chunk_rows, shard_rows, provenance, keep
     )
-    root = local_root(os.fspath(path))
+    root = str(local_root(os.fspath(path)))
     paths = None if files is None else corpus.find_files(files)
     if samples is None and feature_axis is not None:
         no_effect("feature_axis", "a row of text holds all of its token's values")
@@ -117,7 +141,7 @@ def harvest(
         model = models.load_model(name, revision, precision, trust_remote_code)
         commit = models.cached_commit(name, revision)
         device = "auto" if device is None else device
-        tokenizer = name if tokenizer is None and samples is None else tokenizer
+        tokenizer = name if tokenizer is None and samples is None and not add else tokenizer
     elif model_dtype is not None:
         raise InvalidArgumentError("model_dtype is for a model given by name; cast the module")
     chosen = resolve_hooks(model, hooks)
@@ -132,49 +156,60 @@ def harvest(
     where = models.input_device(model)
     # Pinned memory and tensors made for plain "cuda" go to the thread's current GPU.
     with _evaluating(model), torch.cuda.device(where) if where.type == "cuda" else nullcontext():
+        if add:
+            return add_hooks(model, root, chosen, samples, settings, options, team, progress)
+        before = None if overwrite else found_at(root, team)
+        added = added_hooks(before).items()
+        chosen = [hook for hook in chosen if not hook_specs([hook]).items() <= added]
+        splitter = Splitter(model, tokenizer, settings) if samples is None else None
+        key = {
+            "weights": models.fingerprint(model),
+            "hooks": hook_specs(chosen),
+            "batch_size": batch_size,
+            **(splitter.facts if splitter else {"feature_axis": feature_axis}),
+        }
+        agreed(team, lambda: {**describe_open(key, options), "max_rows": max_rows})
+        target, chosen = resumable(root, before, model, chosen, key, options)
         made_by = {"tokenizer": origin(tokenizer), "tokenizer_revision": tokenizer_commit}
         cleared: dict[str, None] = {}
-        batcher: Batcher
-        if samples is not None:
-            batcher = SampleBatcher(model, chosen, samples, settings)
-        else:
-            splitter = Splitter(model, tokenizer, settings)
-            used: set[str] = set()
-            texts = (
-                corpus.read_objects(documents, settings, used)
-                if paths is None
-                else corpus.read_files(paths, settings, used)
-            )
-            sequences = spill(splitter.split(texts), max_rows, root)
-            if field is not None and "field" not in used:
-                no_effect("field", "the documents are not records with fields")
-            if encoding is not None and "encoding" not in used:
-                no_effect("encoding", "it is only for text files that have no byte-order mark")
+        used: set[str] = set()
+        job: HarvestJob
+        if splitter:
+            if paths is None:
+                texts = corpus.read_objects(documents, settings, used)
+                size = CorpusSize(documents=corpus.count_documents(documents))
+            else:
+                texts = corpus.read_files(paths, settings, used)
+                size = CorpusSize(characters=corpus.plain_bytes(paths))
+            stream = TokenStream(texts, splitter, settings, team)
+            batcher = TextBatcher(model, chosen, splitter.special, batch_size)
+            job = TextJob(target, key, settings, stream, batcher, size, tokenizer, team)
             if splitter.makers != {None}:
                 # A resumed store may name the model's tokenizer, so both facts are overwritten.
                 cleared = dict.fromkeys(made_by)
                 made_by = {"tokenizer": min(filter(None, splitter.makers))}
-            batcher = TextBatcher(model, chosen, splitter, sequences, batch_size)
-        key = {
-            "weights": models.fingerprint(model),
-            "hooks": {hook.array: f"{hook.module}:{hook.side}" for hook in chosen},
-            "batch_size": batch_size,
-            **batcher.facts,
-        }
+        else:
+            job = SampleJob(target, key, settings, SampleBatcher(model, chosen, samples, settings))
+        if job.known > job.after.rows:
+            require_own_arrays(target)
         facts = {
             "model": origin(model) or type(model).__name__,
             "revision": commit,
-            "hooks": key["hooks"],
+            "hooks": hook_specs(chosen),
             **made_by,
-            "context": batcher.facts.get("context"),
+            "context": key.get("context"),
             "corpus": None if paths is None else [str(file) for file in paths[:_NAMED_FILES]],
         }
         known = {name: value for name, value in facts.items() if value is not None}
         options = dataclasses.replace(
             options, provenance={**cleared, **known, **options.provenance}
         )
-        job = make_job(batcher, chosen, settings, key, allow_nonfinite=allow_nonfinite)
-        return write_job(root, job, options, overwrite=overwrite, team=team, progress=progress)
+        rows = write_job(root, job, options, overwrite=overwrite, team=team, progress=progress)
+    if splitter and field is not None and "field" not in used:
+        no_effect("field", "the documents are not records with fields")
+    if splitter and encoding is not None and "encoding" not in used:
+        no_effect("encoding", "it is only for text files that have no byte-order mark")
+    return rows
 
 
 def _note_unused_loading(

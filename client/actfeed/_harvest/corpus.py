@@ -4,7 +4,7 @@ import io
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,6 +63,18 @@ def find_files(paths: Paths) -> list[Path]:
                 f"cannot tell how to read {path}; give a .txt, .jsonl or .parquet file"
             )
     return found
+
+
+def plain_bytes(paths: Sequence[Path]) -> int | None:
+    """The size of these files, if that tells roughly how much text they hold."""
+    if any(path.suffix.lower() in (*DECOMPRESSORS, *_PARQUET) for path in paths):
+        return None
+    return sum(path.stat().st_size for path in paths)
+
+
+def count_documents(documents: Any) -> int | None:
+    records = documents.records if isinstance(documents, Dataset) else documents
+    return len(records) if isinstance(records, Sized) and not isinstance(records, Mapping) else None
 
 
 def read_files(paths: Iterable[Path], settings: Settings, used: set[str]) -> Iterator[Document]:

@@ -1,108 +1,110 @@
-"""Turns a batcher's batches into the rows that the writer asks for."""
+"""A harvest as a write job. Batch `n` always holds the same items, whoever asks for its rows."""
 
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+import json
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import numpy as np
-import torch
 
 from actfeed._core.arguments import warn
-from actfeed._core.arrays import to_numpy
-from actfeed._harvest.batchers import Batch, Batcher
-from actfeed._harvest.hooks import Hook, norm_columns
+from actfeed._harvest.batchers import Batch
+from actfeed._harvest.rows import host_rows
 from actfeed._harvest.settings import Settings
-from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.errors import MismatchError
 from actfeed_proto.spelling import option
 from actfeed_storage.base.dtypes import Array
-from actfeed_storage.write.bulk import Job
+from actfeed_storage.format.manifest import Commit, Manifest
+from actfeed_storage.read.native import NativeStore
+from actfeed_storage.read.opening import open_store
+from actfeed_storage.write.bulk import refuse_store
+from actfeed_storage.write.job import OpenJob
 
-_Pending = Callable[[], dict[str, Array]]
-
-
-def make_job(
-    batcher: Batcher,
-    hooks: Sequence[Hook],
-    settings: Settings,
-    key: Mapping[str, Any],
-    *,
-    allow_nonfinite: bool,
-) -> Job:
-    """Batch `n` always holds the same items, so no value depends on who asks for which rows."""
-    ends, size, norms = batcher.ends, settings.batch_size, norm_columns(hooks)
-
-    def read(start: int, stop: int) -> Iterator[Mapping[str, Array]]:
-        if start >= stop:
-            return
-        first, last = np.searchsorted(ends, [start, stop - 1], side="right").tolist()
-        first -= first % size
-        row = int(ends[first - 1]) if first else 0
-        batches = (batcher.run(i, min(i + size, len(ends))) for i in range(first, last + 1, size))
-        for arrays in _on_host(batches, norms):
-            piece = {name: rows[max(0, start - row) : stop - row] for name, rows in arrays.items()}
-            for name, norm in norms.items():
-                piece[norm] = _mended_norms(name, piece[name], piece[norm], allow_nonfinite)
-            yield piece
-            row += len(arrays["doc"])
-
-    item_ends = ends
-    if settings.max_rows is not None and settings.max_rows < ends[-1]:
-        item_ends = np.minimum(ends, settings.max_rows)
-    return Job(rows=int(item_ends[-1]), key=key, read=read, item_ends=item_ends)
+_MOST_NORM_CHANGE = 0.05  # Another kind of GPU may round bfloat16 values differently.
 
 
-def _mended_norms(name: str, rows: Array, norms: Array, allow_nonfinite: bool) -> Array:
-    """Squares overflow float32 long before a norm does, so those rows are measured again."""
-    if not (again := np.flatnonzero(np.isinf(norms))).size:
-        return norms
-    wide, norms = rows[again].reshape(len(again), -1).astype(np.float64), norms.copy()
-    with np.errstate(over="ignore"):
-        norms[again] = np.linalg.norm(wide, axis=1)
-    if (np.isinf(norms[again]) & np.isfinite(wide).all(axis=1)).any():
-        fault = f"a row of {name!r} is finite, but its norm overflows the float32 norm column"
-        if not allow_nonfinite:
-            raise InvalidArgumentError(
-                f"{fault}; pass {option('allow_nonfinite=True')} to store that norm as infinity"
+class AtLeast(int):
+    """A total for `progress` that is only the rows found so far."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """The store that a harvest writes."""
+
+    root: str
+    before: NativeStore | None
+    """As it was found, if it has rows."""
+    norms: Mapping[str, str]
+    """The name of each array's norm column."""
+    allow_nonfinite: bool
+
+    @property
+    def manifest(self) -> Manifest | None:
+        return self.before.manifest if self.before else None
+
+    @property
+    def bookmark(self) -> dict[str, Any]:
+        return dict((self.manifest and self.manifest.bookmark) or {})
+
+    def now(self) -> NativeStore:
+        store = open_store(self.root)
+        assert isinstance(store, NativeStore)
+        return store
+
+    def refuse(self, difference: str) -> NoReturn:
+        assert self.manifest
+        refuse_store(self.root, self.manifest, difference)
+
+
+class HarvestJob(OpenJob):
+    def __init__(self, target: Target, key: Mapping[str, Any], settings: Settings) -> None:
+        self.key = json.loads(json.dumps(key))
+        self.after = target.manifest.head if target.manifest else Commit(0, 0, "")
+        self._target, self._settings = target, settings
+        self._written = self.after.rows
+        self._warned = False
+        if settings.max_rows is not None and settings.max_rows < self.after.rows:
+            target.refuse(f"{option('max_rows')} is only {settings.max_rows:,} here")
+
+    @abstractmethod
+    def batches(self, rows: range) -> Iterator[Batch]:
+        """Runs the model on the batches that hold these rows."""
+
+    def owed_ends(self, rows: range, at_last_row: int) -> list[int]:
+        """The store may lack some of the items that this job ends at its last stored row."""
+        if not (store := self._target.before) or rows.start != store.rows:
+            return []
+        some = range(store.items_before(store.rows - 1), store.items)
+        stored = store.item_bounds(some)[1].tolist().count(store.rows) if some else 0
+        return [store.rows] * (at_last_row - stored)
+
+    def advance(self, start: int, stop: int) -> int:
+        self._written = start
+        return self.known
+
+    def read(self, start: int, stop: int) -> Iterator[Mapping[str, Array]]:
+        target, rows = self._target, range(start, stop)
+        stored = target.now() if start < self._written else None
+        for arrays in host_rows(self.batches(rows), rows, target.norms, target.allow_nonfinite):
+            for name in target.norms.values() if stored else ():
+                assert stored
+                first = stored.reader(name).read_rows(start, start + len(arrays[name]))
+                self._compare_norms(first, arrays[name], start)
+            start += len(arrays["doc"])
+            yield arrays
+
+    def _compare_norms(self, first: Array, again: Array, row: int) -> None:
+        """The norms stay when rows are dropped, so they show whether the same ones are back."""
+        if not np.allclose(first, again, _MOST_NORM_CHANGE, 0, equal_nan=True):
+            raise MismatchError(
+                f"computing the dropped rows from {row:,} again gives other values than at first; "
+                "the model and its inputs must be free of randomness"
             )
-        warn(f"{fault}, and is stored as infinity")
-    return norms
-
-
-def _on_host(batches: Iterator[Batch], norms: Mapping[str, str]) -> Iterator[dict[str, Array]]:
-    """Each batch as NumPy arrays. It is awaited only once the GPU has the next one to work on."""
-    previous: _Pending | None = None
-    for batch in batches:
-        current = _start_copy(batch, norms)
-        if previous is not None:
-            yield previous()
-        previous = current
-    if previous is not None:
-        yield previous()
-
-
-def _start_copy(batch: Batch, norms: Mapping[str, str]) -> _Pending:
-    tensors = dict(batch.activations)
-    for name, rows in batch.activations.items():
-        tensors[norms[name]] = torch.linalg.vector_norm(rows.flatten(1).float(), dim=1)
-    copies = []
-    for name, tensor in tensors.items():
-        if tensor.is_cuda:
-            stream = _copy_stream(tensor.device)
-            stream.wait_stream(torch.cuda.current_stream(tensor.device))
-            with torch.cuda.device(tensor.device), torch.cuda.stream(stream):
-                tensors[name] = tensor.to("cpu", non_blocking=True)
-            tensor.record_stream(stream)  # Its memory must not be reused before the copy ends.
-            copies.append(stream.record_event())
-
-    def finish() -> dict[str, Array]:
-        for copy in copies:
-            copy.synchronize()
-        arrays = {name: to_numpy(tensor, f"array {name!r}") for name, tensor in tensors.items()}
-        return {**arrays, **batch.columns}
-
-    return finish
-
-
-@functools.cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+        if not (self._warned or np.array_equal(first, again, equal_nan=True)):
+            self._warned = True
+            warn(
+                f"the dropped rows from {row:,} on are computed again with other rounding than at "
+                "first, so a follower's batches hold the same rows but not the same bytes; for "
+                "those, use the same kind of device and deterministic algorithms"
+            )

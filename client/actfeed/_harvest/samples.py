@@ -57,14 +57,16 @@ class SampleBatcher:
         self.ends: Ids = np.cumsum(self._lengths(settings.max_rows), dtype=np.int64)
         if not self.ends[-1]:
             raise InvalidArgumentError(f"the samples are all padding; check their {self._mask}")
-        count, digest = len(self.ends), hashlib.sha256()
+
+    def digest(self, count: int) -> str | None:
+        """Of a few of the first `count` samples. None if there are not so many."""
+        if count > self._total:
+            return None
+        digest = hashlib.sha256()
         for index in np.unique(np.linspace(0, count - 1, _DIGESTED_SAMPLES, dtype=int)).tolist():
             for name, value in self._collate([index]).items():
                 digest.update(raw_bytes(value, f"sample {index} {name}"))
-        self.facts: Mapping[str, Any] = {
-            "samples": digest.hexdigest()[:32],
-            "feature_axis": settings.feature_axis,
-        }
+        return digest.hexdigest()[:32]
 
     def run(self, first: int, last: int) -> Batch:
         count, inputs = last - first, self._collate(range(first, last))
@@ -83,7 +85,8 @@ class SampleBatcher:
             return rows if real.all() else rows[torch.from_numpy(real.ravel()).to(rows.device)]
 
         activations = capture(self._model, self._hooks, lambda: self._call(inputs), to_rows)
-        return Batch(activations, {"doc": docs + first, "position": positions.astype(np.int32)})
+        columns: dict[str, Array] = {"doc": docs + first, "position": positions.astype(np.int32)}
+        return Batch(int(self.ends[first - 1]) if first else 0, activations, columns)
 
     def _collate(self, indices: Sequence[int]) -> Values:
         """The model's keyword arguments, or under "" its one positional argument."""

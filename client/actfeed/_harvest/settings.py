@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
 
+DEFAULT_BATCH_SIZE = 16
+
 
 @dataclass(frozen=True)
 class Settings:

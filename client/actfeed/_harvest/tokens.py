@@ -1,11 +1,8 @@
-"""The tokenising pass: fixes every sequence and its rows before the model runs."""
+"""Turns documents into sequences of token ids."""
 
 import hashlib
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,23 +13,9 @@ from actfeed._hub import disputed_ids, load_tokenizer, origin
 from actfeed_proto.errors import InvalidArgumentError, MismatchError, NotFoundError
 from actfeed_proto.spelling import option
 from actfeed_storage.base.dtypes import Array, Ids
-from actfeed_storage.io.durable import writing
 
 _DEFAULT_CONTEXT = 1024
-_GROUP_DOCUMENTS = 1024
-_GROUP_LENGTH = 1 << 19  # Characters. A tokenizer holds about 100 bytes for each as it works.
 _PADDING_RUN = 3
-
-
-@dataclass(frozen=True)
-class Sequences:
-    """A tokenised corpus. The arrays are mapped from files that vanish with the process."""
-
-    tokens: Array
-    ends: Ids
-    """The row after each sequence."""
-    docs: Ids
-    digest: str
 
 
 class Splitter:
@@ -79,9 +62,15 @@ class Splitter:
                 "tokens that frame each sequence; raise it"
             )
 
-    def split(self, documents: Iterable[Document]) -> Iterator[tuple[int, Array]]:
-        """`(document number, token ids)` for each sequence. An empty document has none."""
-        for number, (document, ids) in enumerate(self._encoded(documents)):
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What fixes the rows, besides the tokens."""
+        special = hashlib.sha256(str(self.special).encode()).hexdigest()[:32]
+        return {"context": self.context, "special_tokens": special}
+
+    def split(self, documents: Sequence[Document]) -> Iterator[list[Array]]:
+        """Each document's sequences. An empty one has none."""
+        for document, ids in self._encoded(documents):
             self._check_maker(document, ids)
             if ids.size and not 0 <= ids.min() <= ids.max() < self._vocabulary:
                 wrong = ids.min() if ids.min() < 0 else ids.max()
@@ -94,10 +83,9 @@ class Splitter:
             else:
                 ids = ids if document.masked else self._unpadded(document, ids)
                 prefix, suffix = self._bos, []
-            if ids.size:
-                for piece in _pieces(ids, prefix, suffix, self.context):
-                    parts = (prefix, piece, suffix)
-                    yield number, np.concatenate(parts, dtype=np.int32, casting="unsafe")
+            pieces = _pieces(ids, prefix, suffix, self.context) if ids.size else ()
+            framed = ((prefix, piece, suffix) for piece in pieces)
+            yield [np.concatenate(parts, dtype=np.int32, casting="unsafe") for parts in framed]
 
     def _check_maker(self, document: Document, ids: Array) -> None:
         maker = None if isinstance(document.content, str) else document.made_by
@@ -123,21 +111,20 @@ class Splitter:
         warn(f"the ids were made by the tokenizer {maker!r}, and {fault}")
         return np.empty(0, np.int64)
 
-    def _encoded(self, documents: Iterable[Document]) -> Iterator[tuple[Document, Array]]:
-        for group in _groups(documents):
-            texts = [d.content for d in group if isinstance(d.content, str)]
-            if texts and self._tokenizer is None:
-                raise InvalidArgumentError(
-                    "the documents are text, and there is no tokenizer; "
-                    f"pass {option('tokenizer=')}, or give token ids"
-                )
-            encoded = iter(_encode(self._tokenizer, texts, special=False) if texts else ())
-            for document in group:
-                content = document.content
-                if isinstance(content, str):
-                    ids = next(encoded)
-                    content = np.array(ids if content.strip() else [], np.int64)
-                yield document, content
+    def _encoded(self, documents: Sequence[Document]) -> Iterator[tuple[Document, Array]]:
+        texts = [d.content for d in documents if isinstance(d.content, str)]
+        if texts and self._tokenizer is None:
+            raise InvalidArgumentError(
+                "the documents are text, and there is no tokenizer; "
+                f"pass {option('tokenizer=')}, or give token ids"
+            )
+        encoded = iter(_encode(self._tokenizer, texts, special=False) if texts else ())
+        for document in documents:
+            content = document.content
+            if isinstance(content, str):
+                ids = next(encoded)
+                content = np.array(ids if content.strip() else [], np.int64)
+            yield document, content
 
     def _unpadded(self, document: Document, ids: Array) -> Array:
         if document.unclear_mask:
@@ -189,54 +176,6 @@ def _without_end(ids: Array, end: list[int]) -> Array:
         if ids.size and ids[-1] == token:
             ids = ids[:-1]
     return ids
-
-
-def spill(sequences: Iterable[tuple[int, Array]], max_rows: int | None, store: Path) -> Sequences:
-    """Write sequences out until they hold `max_rows` rows, so that no corpus has to fit in memory.
-
-    The files lie beside the store, because the system's temporary folder is often small.
-    """
-    folder = next(parent for parent in store.absolute().parents if parent.is_dir())
-    digest, rows = hashlib.sha256(), 0
-    with (
-        writing(store),
-        tempfile.TemporaryFile(dir=folder) as tokens,
-        tempfile.TemporaryFile(dir=folder) as ends,
-        tempfile.TemporaryFile(dir=folder) as docs,
-    ):
-        for number, ids in sequences:
-            rows += len(ids)
-            for file, values in ((tokens, ids), (ends, np.int64(rows)), (docs, np.int64(number))):
-                data = values.tobytes()
-                file.write(data)
-                digest.update(data)
-            if max_rows is not None and rows >= max_rows:
-                break
-        if not rows:
-            raise InvalidArgumentError("the corpus holds no tokens; check that it is not empty")
-        return Sequences(
-            _mapped(tokens, np.int32),
-            _mapped(ends, np.int64),
-            _mapped(docs, np.int64),
-            digest.hexdigest()[:32],
-        )
-
-
-def _mapped(file: IO[bytes], dtype: type[np.generic]) -> Array:
-    file.flush()
-    return np.asarray(np.memmap(file, dtype, "r"))
-
-
-def _groups(documents: Iterable[Document]) -> Iterator[list[Document]]:
-    """Enough documents at a time to keep a tokenizer's threads busy."""
-    group, length = [], 0
-    for document in documents:
-        group.append(document)
-        length += len(document.content)
-        if len(group) == _GROUP_DOCUMENTS or length >= _GROUP_LENGTH:
-            yield group
-            group, length = [], 0
-    yield group
 
 
 def _encode(tokenizer: Any, texts: list[str], *, special: bool) -> list[list[int]]:

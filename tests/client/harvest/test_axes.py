@@ -1,6 +1,6 @@
 """Every size here is 4 where it can be, so that no axis can be told by its size."""
 
-import dataclasses
+import json
 
 import numpy as np
 import pytest
@@ -9,7 +9,6 @@ import transformers
 from torch import nn
 
 import actfeed
-from actfeed._harvest import api
 from actfeed_proto.errors import ActfeedWarning
 from actfeed_storage.read.opening import open_store
 from tests.tiny_models import hooked, read_store
@@ -139,24 +138,20 @@ def test_xlnet_and_gemma(harvested):
     ("order", "right"),
     [("batch first", True), ("flat", True), ("tokens first", False), ("flat, tokens first", False)],
 )
-def test_a_store_that_records_no_axes_resumes_only_if_batch_first(
-    tmp_path, monkeypatch, order, right
-):
-    model, write_job = Arranged(ORDERS[order]), api.write_job
+def test_a_store_of_release_1_resumes_only_if_batch_first(tmp_path, order, right):
+    model = Arranged(ORDERS[order])
     options = {"hooks": "x=out", "documents": IDS, "batch_size": 4, "shard_rows": 16}
 
-    def without_axes(root, job, *args, **kwargs):
-        def read(start, stop):
-            yield from job.read(start, 32)
+    def interrupt(done, total):
+        if done >= 32:
             raise KeyboardInterrupt
 
-        key = {name: value for name, value in job.key.items() if name != "axes"}
-        return write_job(root, dataclasses.replace(job, key=key, read=read), *args, **kwargs)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(api, "write_job", without_axes)
-        with pytest.raises(KeyboardInterrupt):
-            actfeed.harvest(model, tmp_path / "s", **options)
+    with pytest.raises(KeyboardInterrupt):
+        actfeed.harvest(model, tmp_path / "s", **options, progress=interrupt)
+    metadata = json.loads((tmp_path / "s/zarr.json").read_text())
+    manifest = metadata["attributes"]["actfeed"]
+    manifest["job"]["key"]["tokens"] = manifest.pop("bookmark")["digest"]
+    (tmp_path / "s/zarr.json").write_text(json.dumps(metadata))
     assert 0 < open_store(tmp_path / "s").rows < IDS.numel()
     if right:
         actfeed.harvest(model, tmp_path / "s", **options)
