@@ -35,6 +35,17 @@ class RunActivity:
 
 
 @dataclass(frozen=True)
+class FollowerActivity:
+    run: str
+    store: str
+    lead_rows: int
+    disk_bytes: int
+    keep_bytes: int | None
+    waits: str
+    """Who waits for the other: "writer", "run" or "neither"."""
+
+
+@dataclass(frozen=True)
 class Activity:
     seconds: float
     memory_budget_bytes: int
@@ -42,6 +53,7 @@ class Activity:
     refusals: dict[str, int]
     stores: list[StoreActivity]
     runs: list[RunActivity]
+    followers: list[FollowerActivity]
 
     @classmethod
     def between(cls, before: Scrape, now: Scrape) -> "Activity":
@@ -56,6 +68,7 @@ class Activity:
             counts("actfeed_refusals_total", "reason"),
             list(_stores(now, rates)),
             list(_runs(now, rates)),
+            list(_followers(now)),
         )
 
 
@@ -101,6 +114,18 @@ def _stores(now: Scrape, rates: Scrape) -> Iterator[StoreActivity]:
         )
 
 
+def _followers(now: Scrape) -> Iterator[FollowerActivity]:
+    disk, keep = (now.by(f"actfeed_store_{name}_bytes", "store") for name in ("disk", "keep"))
+    lead, writer, run = (
+        now.by(f"actfeed_{name}", "store", "run")
+        for name in ("writer_lead_rows", "writer_waiting", "follower_waiting")
+    )
+    for key, rows in sorted(lead.items()):
+        waits = "run" if run[key] else "writer" if writer[key] else "neither"
+        used, limit = int(disk[key[:1]]), int(keep[key[:1]]) or None
+        yield FollowerActivity(key[1], key[0], int(rows), used, limit, waits)
+
+
 def _runs(now: Scrape, rates: Scrape) -> Iterator[RunActivity]:
     run = ("store", "run")
     streams, steps, ready = (
@@ -114,9 +139,11 @@ def _runs(now: Scrape, rates: Scrape) -> Iterator[RunActivity]:
     read, decode = (rates.by(f"actfeed_{n}_seconds_total", "store") for n in ("read", "decode"))
     owed = rates.by("actfeed_owed_seconds_total", *run, "stage")
     transports = sorted(now.by("actfeed_served_rows_total", *run, "transport"))
+    starved = now.by("actfeed_follower_waiting", *run)
     for key in sorted(streams, key=lambda key: (not streams[key], key)):
         load, gather, send = (owed[*key, stage] for stage in ("load", "gather", "send"))
         shares = Shares(min(1.0, waited[key]), load, gather, send, read[key[:1]], decode[key[:1]])
+        limit = "writer" if starved[key] else shares.limit(moving=bool(rows[key]))
         yield RunActivity(
             run=key[1],
             store=key[0],
@@ -127,5 +154,5 @@ def _runs(now: Scrape, rates: Scrape) -> Iterator[RunActivity]:
             bytes_per_second=nbytes[key],
             ready_batches=int(ready[key]) if key in ready else None,
             waiting_share=shares.waiting,
-            limit=shares.limit(moving=bool(rows[key])) if streams[key] else "ended",
+            limit=limit if streams[key] else "ended",
         )

@@ -15,6 +15,7 @@ import actfeed
 from actfeed_cli.scrape import scrape
 from tests.daemons import eventually, serve
 from tests.deploy.tools import DEPLOY, output, program
+from tests.support import write_store
 
 RULES = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"][0]["rules"]
 DASHBOARD = json.loads((DEPLOY / "grafana/dashboards/actfeed.json").read_text())
@@ -26,9 +27,10 @@ def busy(store, tmp_path_factory):
     """A daemon that has refused a call and failed one, and the steps of a run that it feeds."""
     damaged = shutil.copytree(store, tmp_path_factory.mktemp("damaged") / "acts.zarr")
     shutil.rmtree(damaged / "x/c")
+    limited = write_store(damaged.with_name("limited.zarr"), keep="16MiB")
     with (
-        serve({"acts": store, "damaged": damaged}) as daemon,
-        actfeed.Feed("acts", server=daemon.address, batch_size=96, name=RUN) as feed,
+        serve({"acts": limited, "damaged": damaged}) as daemon,
+        actfeed.Feed("acts", server=daemon.address, batch_size=96, name=RUN, follow=True) as feed,
     ):
         with pytest.raises(actfeed.Error):
             actfeed.Feed("absent", server=daemon.address)

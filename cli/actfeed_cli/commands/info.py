@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -53,6 +54,7 @@ def _store_facts(store: "Store") -> Facts:
         "bytes": sum(array["bytes"] for array in arrays),
         "finished": store.finished,
         "shuffle": {"window_rows": store.window_rows, "block_rows": store.block_rows},
+        **_following_facts(store),
         "arrays": arrays,
         "unreadable": unreadable,
         "subsets": [
@@ -61,6 +63,19 @@ def _store_facts(store: "Store") -> Facts:
         ],
         "provenance": dict(store.provenance),
     }
+
+
+def _following_facts(store: "Store") -> Facts:
+    from actfeed_storage.format.spans import default_span_rows
+    from actfeed_storage.write.keeping import keep_status
+
+    if not (manifest := store.manifest) or not manifest.arrays:
+        return {"span_rows": None, "keep": None, "dropped": []}
+    keep = None
+    if manifest.keep:
+        keep = {"bytes": manifest.keep, "status": keep_status(Path(store.files.location), manifest)}
+    dropped = [[rows.start, rows.stop] for rows in manifest.dropped]
+    return {"span_rows": default_span_rows(manifest), "keep": keep, "dropped": dropped}
 
 
 def _array_facts(store: "Store", name: str) -> Facts:
@@ -95,6 +110,11 @@ def _show(facts: Facts) -> None:
     if rows:
         window = "windows of {window_rows:,} rows, in blocks of {block_rows:,}".format(**shuffle)
         summary.append(("Shuffle", "global" if rows <= shuffle["window_rows"] else window))
+    if facts["keep"]:
+        summary.append(("Keep", f"{facts['keep']['status']}; spans of {facts['span_rows']:,} rows"))
+    if facts["dropped"]:
+        stretches = ", ".join(f"{start:,} to {stop - 1:,}" for start, stop in facts["dropped"])
+        summary.append(("Dropped", f"the activations of rows {stretches}"))
     for label, value in [("Store", facts["location"]), *summary]:
         out.print(f"{label:<9}{printable(value)}", soft_wrap=True)
     sections: dict[tuple[str, ...], list[tuple[object, ...]]] = {

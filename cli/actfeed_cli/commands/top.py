@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from actfeed_cli.activity import Activity
 
 _SPAN = 3  # Intervals that the live view averages over, because clients report in bursts.
+_WAITS = {"run": "it, for the writer", "writer": "the writer, for it", "neither": "-"}
 
 
 def command(
@@ -106,7 +107,22 @@ def _view(address: str, activity: "Activity") -> Group:
         column.overflow = "fold"  # In a narrow terminal the names give way, not the figures.
     for column in runs.columns[2:]:
         column.no_wrap = True
-    return Group(Text(printable(heading)), "", stores, "", runs if activity.runs else "No runs.")
+    followers = table(
+        ("Follower", "Store", "Lead in rows", "On disk", "Keep", "Who waits"),
+        (
+            (
+                each.run,
+                each.store,
+                f"{each.lead_rows:,}",
+                format_size(each.disk_bytes),
+                format_size(each.keep_bytes) if each.keep_bytes else "-",
+                _WAITS[each.waits],
+            )
+            for each in activity.followers
+        ),
+    )
+    parts = [Text(printable(heading)), "", stores, "", runs if activity.runs else "No runs."]
+    return Group(*parts, *(("", followers) if activity.followers else ()))  # type: ignore[arg-type]
 
 
 def _shown(value: float | None, form: str) -> str:

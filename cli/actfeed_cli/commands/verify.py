@@ -46,6 +46,8 @@ def command(
     summary = f"{checked:,} chunks checked, {bad_chunks:,} bad"
     summary += f"; other faults: {other_faults:,}" if other_faults else ""
     summary += f"; arrays not checked: {unchecked:,}" if unchecked else ""
+    if dropped := sum(map(len, opened.manifest.dropped)) if opened.manifest else 0:
+        summary += f"; rows dropped under the disk limit: {dropped:,}"
     print(summary)
     if bad_chunks or other_faults:
         raise typer.Exit(1)
