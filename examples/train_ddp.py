@@ -60,9 +60,11 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
         normalize="mean_norm_sqrt_d",
         dtype=torch.float32,
         device=device,
+        follow=args.follow,
+        timeout=args.timeout,
     ) as feed:
         torch.manual_seed(0)
-        sae = TopKSAE(feed.gather([0]).shape[-1], args.features, args.k).to(device)
+        sae = TopKSAE(feed.gather([]).shape[-1], args.features, args.k).to(device)
         model = DistributedDataParallel(sae)
         optimizer = torch.optim.Adam(model.parameters(), lr=args.lr)
         state = {"training": Training(model, optimizer), "feed": feed}
@@ -90,6 +92,8 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--server", action="append", help="a daemon; repeat it for replicas")
     parser.add_argument("--array", help="needed if the store has several activation arrays")
     parser.add_argument("--where", help='a filter over the rows, such as "position > 0"')
+    parser.add_argument("--follow", action="store_true", help="train while the store is written")
+    parser.add_argument("--timeout", type=float, help="seconds to wait for a daemon or a writer")
     parser.add_argument("--steps", type=int, default=30_000)
     parser.add_argument("--save-every", type=int, default=1000)
     parser.add_argument("--batch-size", type=int, default=4096, help="over all ranks")
