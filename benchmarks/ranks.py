@@ -61,7 +61,8 @@ def _epoch(store: Path, ranks: int) -> Cost:
                 threads = max(threads, process.num_threads())
                 ids = np.concatenate([spelled_ids(batch) for batch in batches])
                 assert np.array_equal(ids, feeds[0].row_ids(step))
-        served = sum(feed.stats()["bytes"] for feed in feeds)
+        # With those in the ranks' prefetch queues, which among many ranks are a window or two.
+        served = metric(daemon, "actfeed_served_bytes_total")
         return Cost(
             metric(daemon, "actfeed_read_bytes_total") / served,
             (_cpu(daemon) - began) / served * 1e9,

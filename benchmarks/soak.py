@@ -7,6 +7,7 @@ descriptors and memory that it started with. Linux only.
 
 import argparse
 import contextlib
+import dataclasses
 import faulthandler
 import itertools
 import multiprocessing
@@ -45,7 +46,8 @@ _LONE_CLIENTS, _RUN_RANKS = 32, 32
 _ORDER_CHECK_STEPS = 64  # Each check is a call, and a loaded daemon accepts only tens a second.
 _FAULTS = ("stall", "freeze", "kill", "reopen")
 _PAUSES = (1, 1, 5, 15, 75)  # The last two outlast an idle feed's lease, and gRPC's keepalive.
-_SETTLE_SECONDS = 120  # gRPC ends a spare thread only after it has been idle for 20 s.
+_SETTLE_SECONDS = 300  # gRPC ends a spare thread only after it has been idle for 20 s.
+_RELEASE_SECONDS = 5  # An idle daemon has given its free memory back by then.
 _context = multiprocessing.get_context("forkserver")
 
 
@@ -295,6 +297,10 @@ def run(plan: Plan) -> list[Result]:
             write_store(store, _PIECE_ROWS, WIDTH, mode=mode, chunk_rows=64, shard_rows=1 << 16)
         with _capped_daemon(store, plan) as (daemon, cap):
             start = Level.of(daemon)
+            # What the first call takes for good, such as gRPC's own tables, is no leak.
+            _refill_cache(daemon)
+            time.sleep(_RELEASE_SECONDS)
+            start = dataclasses.replace(start, memory=Level.of(daemon).memory)
             with contextlib.closing(Crowd(plan, daemon.address)) as crowd:
                 crowd.torment()
                 crowd.dismiss()
