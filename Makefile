@@ -70,6 +70,7 @@ bench-peers: setup
 
 chaos: setup
 	$(BIN)/python -m benchmarks.chaos --faults 100
+	$(BIN)/python -m benchmarks.live_chaos --kills 100
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak --clients 256 --minutes 10

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-_SERVING = ("resident", "network", "cold", "gil", "ranks", "opening", "mixing")
+_SERVING = ("resident", "network", "cold", "gil", "ranks", "opening", "following", "mixing")
 NAMES = (*_SERVING, "write", "commits", "filter", "harvest", "sparse_conv")
 
 for name in sys.argv[1:] or NAMES:

@@ -1,13 +1,17 @@
-"""What a shuffle is worth: one SAE, trained for one epoch on real activations, in four orders.
+"""What a shuffle is worth: one SAE, trained for one epoch on real activations, in several orders.
 
-The defaults take about eight minutes on two cores. The store is kept under build/ between runs.
+The defaults take about fifteen minutes on two cores. The store is kept under build/ between runs.
 """
 
 import argparse
 import dataclasses
+import functools
+import json
 import platform
 import random
+import re
 import statistics
+import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
@@ -18,6 +22,7 @@ from pydoc_data.topics import topics
 import torch
 
 import actfeed
+from benchmarks.peers.environments import interpreter
 from benchmarks.report import Result, show
 from examples.sae import TopKSAE
 
@@ -35,6 +40,8 @@ class Scale:
     k: int = 16
     windows: int = 8
     """The store's default window would hold all these rows, so an epoch is cut into this many."""
+    only: str = ""
+    """Try only the orders whose names match this regular expression."""
     folder: Path = Path(__file__).resolve().parents[1] / "build" / "shuffle_quality"
 
 
@@ -86,6 +93,15 @@ def mixing_buffer(batches: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     yield kept
 
 
+def saelens_buffer(buffer_rows: int, batches: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """The rows in the order that SAELens's own code gives them, seeded from torch's generator."""
+    stored = list(batches)
+    rows, script = torch.cat(stored), Path(__file__).parent / "peers" / "saelens_order.py"
+    sizes = len(rows), buffer_rows, len(stored[0]), torch.initial_seed()
+    order = subprocess.check_output([interpreter("saelens"), "-P", script, *map(str, sizes)])
+    return (rows[ids] for ids in json.loads(order))
+
+
 def train(sae: TopKSAE, batches: Iterable[torch.Tensor], steps: int) -> None:
     optimizer = torch.optim.Adam(sae.parameters(), lr=2e-3, fused=True)
     # Constant, then down to zero over the last fifth, as SAEs are usually trained.
@@ -113,21 +129,25 @@ def run(scale: Scale | None = None) -> list[Result]:
             held_out = torch.cat(list(feed))
         steps = whole.num_rows // scale.batch_size
         window = actfeed.Window(rows=-(-len(whole) // scale.windows) * scale.batch_size)
+        # A feed holds two windows, so that is the same memory.
+        online = functools.partial(saelens_buffer, 2 * window.rows)
+        following = {"shuffle": window, "follow": True, "span_rows": scale.rows // 2}
         orders = {
-            "stored order": (False, iter),
-            "two-batch mixing buffer": (False, mixing_buffer),
-            f"windows of {window.rows:,} rows": (window, iter),
-            "global order": ("global", iter),
+            "stored order": ({"shuffle": False}, iter),
+            "two-batch mixing buffer": ({"shuffle": False}, mixing_buffer),
+            f"SAELens's buffer of {2 * window.rows:,} rows": ({"shuffle": False}, online),
+            "following, in spans of half the store": (following, iter),
+            f"windows of {window.rows:,} rows": ({"shuffle": window}, iter),
+            "global order": ({"shuffle": "global"}, iter),
         }
+        orders = {name: order for name, order in orders.items() if re.search(scale.only, name)}
         results = []
-        for name, (shuffle, mix) in orders.items():
+        for name, (order, mix) in orders.items():
             errors = []
             for seed in range(scale.seeds):
                 torch.manual_seed(seed)  # Every order starts from the same weights.
                 sae = TopKSAE(held_out.shape[1], scale.features, scale.k)
-                with actfeed.Feed(
-                    store, where=TRAIN, shuffle=shuffle, seed=seed, **options
-                ) as feed:
+                with actfeed.Feed(store, where=TRAIN, seed=seed, **order, **options) as feed:
                     train(sae, mix(feed.iter_steps(steps)), steps)
                 errors.append(unexplained(sae, held_out))
                 print(f"{name}, seed {seed}: {errors[-1]:.4f}", file=sys.stderr)
