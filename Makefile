@@ -7,7 +7,7 @@ PROTO := actfeed_proto/v1/actfeed.proto
 # environment because it pins protobuf itself.
 PROTOC := PYTHONPATH=.venv/protoc $(BIN)/python -m grpc_tools.protoc -I proto
 
-.PHONY: setup demo test test-gpu test-trainers test-package test-sanitized lint proto \
+.PHONY: setup demo test test-slow test-gpu test-trainers test-package test-sanitized lint proto \
 	bench bench-peers chaos soak
 
 setup: .venv/installed
@@ -26,7 +26,10 @@ demo: setup
 # Many tests start a process, which would compile the source again where bytecode is not written.
 test: setup
 	$(BIN)/python -m compileall -q proto storage server client cli
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
+
+test-slow: setup
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
 
 test-gpu: setup
 	$(BIN)/python -m benchmarks.gpu --check

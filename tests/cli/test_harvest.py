@@ -84,6 +84,7 @@ def test_the_store_holds_the_corpus_and_says_where_it_came_from(folder):
     }
 
 
+@pytest.mark.slow
 def test_a_killed_harvest_resumes_under_two_ranks_to_the_same_store(folder, tmp_path):
     store, text = tmp_path / "s", folder / "c.txt"
     ranks = subprocess.run(

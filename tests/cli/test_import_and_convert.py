@@ -101,6 +101,7 @@ def test_mistakes_get_a_message(tmp_path, files, monkeypatch, arguments, message
     assert message in outcome.err
 
 
+@pytest.mark.slow
 def test_killed_commands_resume_under_two_ranks_to_the_same_stores(tmp_path, files, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_cli("import", files, "in.zarr", *LAYOUT)
@@ -123,6 +124,7 @@ def test_killed_commands_resume_under_two_ranks_to_the_same_stores(tmp_path, fil
     assert not (tmp_path / "out.zarr.shuffle").exists()
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_source_and_npy_needs_no_torch(tmp_path):
     np.lib.format.open_memmap(tmp_path / "big.npy", "w+", np.float32, (80_000, 1024)).flush()
     loaded, peak = probe("import", tmp_path / "big.npy", tmp_path / "a.zarr")

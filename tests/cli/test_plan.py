@@ -81,6 +81,7 @@ def test_the_predicted_reads_are_those_of_a_real_daemon(acts, memory, options):
 
 
 @pytest.mark.parametrize("memory", ["12MiB", "3MiB"])
+@pytest.mark.slow
 def test_the_buffers_and_reads_of_many_ranks_are_predicted(acts, memory):
     facts = plan(acts, "--memory", memory, "--ranks=16", *flags(shuffle=WINDOW))
     options = {"batch_size": BATCH_SIZE, "shuffle": actfeed.Window(**WINDOW), "world_size": 16}

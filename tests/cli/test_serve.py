@@ -143,6 +143,7 @@ def test_a_token_is_revoked_while_the_first_store_is_still_opening(tmp_path, mon
             assert not daemon.events("serving")
 
 
+@pytest.mark.slow
 def test_kill_leaves_nothing_that_blocks_a_restart(store, tmp_path, open_feed):
     listen = f"unix:{tmp_path}/s"
     if len(listen) > 100:
@@ -155,6 +156,7 @@ def test_kill_leaves_nothing_that_blocks_a_restart(store, tmp_path, open_feed):
         assert (tmp_path / "s").is_socket()
 
 
+@pytest.mark.slow
 def test_missing_chunks_are_filled_only_when_asked(tmp_path):
     values = np.repeat([1.0, 0.0, 1.0], 8).astype("f4").reshape(12, 2)
     write_array(tmp_path / "sparse.zarr", values, (4, 2), "x")

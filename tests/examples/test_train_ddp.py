@@ -92,6 +92,7 @@ def test_the_examples_filter_reaches_its_feed(store, tmp_path):
         train(store, tmp_path, "--where", "absent < 3")
 
 
+@pytest.mark.slow
 def test_a_requeued_job_reaches_the_weights_of_an_unbroken_run(sbatch, store, daemon, tmp_path):
     requeued, unbroken, resized = (tmp_path / name for name in ("it's $requeued", "whole", "three"))
 

@@ -22,6 +22,7 @@ def inputs(tmp_path):
     return save_tiny_gpt(tmp_path / "model"), tmp_path / "corpus.txt"
 
 
+@pytest.mark.slow
 def test_the_example_trains_on_every_row_of_a_harvest_that_drops_most(inputs):
     options = ["--model", inputs[0], "--layer", LAYER, "--text", inputs[1], "--keep", "20000"]
     command = [sys.executable, ROOT / "examples/train_live.py", *options, "--batch-size", "32"]
@@ -30,6 +31,7 @@ def test_the_example_trains_on_every_row_of_a_harvest_that_drops_most(inputs):
     assert re.search(r"Dropped +the activations of rows 0 to 2,\d\d\d", out)
 
 
+@pytest.mark.slow
 def test_the_slurm_script_splits_the_gpus_and_ends_with_the_training(inputs, tmp_path):
     # The real torchrun, on the CPU, after it has said which GPUs it was given.
     (tmp_path / "torchrun").write_text(

@@ -116,6 +116,7 @@ def test_aligned_followers_of_one_store_seek_together(path, daemon):
     writing.result(60)
 
 
+@pytest.mark.slow
 def test_a_follower_that_died_stops_counting_unless_it_is_the_last(path, follow):
     writing = write(path, 1200)
     dead = follow(timeout=1)

@@ -279,6 +279,7 @@ def test_only_the_timeout_bounds_the_wait_for_a_store(follow):
         follow(timeout=0.3)
 
 
+@pytest.mark.slow
 def test_a_live_writer_is_no_timeout_and_a_dead_one_is_named(path, follow, daemon):
     code = (
         "import sys, actfeed\nfrom tests.following import *\n"

@@ -123,6 +123,7 @@ def _on_a_rank(folder):
         harvest(folder / "apart", TEXTS[dist.get_rank() :])
 
 
+@pytest.mark.slow
 def test_ranks_tokenise_each_document_once_and_give_the_rows_of_one(tmp_path):
     run_ranks(3, _on_a_rank, tmp_path)
     seen = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(3)]
@@ -299,6 +300,7 @@ def _kept(path):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
 def test_a_harvest_computes_dropped_spans_again(tmp_path, ranks):
     def start():
         return (

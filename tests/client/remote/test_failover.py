@@ -27,6 +27,7 @@ def nobody():
         yield f"127.0.0.1:{held.getsockname()[1]}"
 
 
+@pytest.mark.slow
 def test_four_ranks_lose_nothing_while_two_replicas_are_killed_and_stopped(tmp_path):
     outcome = chaos.run_chaos(tmp_path, faults=6, seed=0)
     assert set(outcome.faults) == set(chaos.FAULTS)
@@ -150,6 +151,7 @@ def test_a_daemon_that_cannot_share_memory_uses_its_bulk_port(store, open_feed, 
             next(iter(open_feed(server=daemon.address, transport="shm")))
 
 
+@pytest.mark.slow
 def test_a_stream_outlasts_a_restart_of_the_object_store(tmp_path, open_feed, monkeypatch):
     path = write_store(tmp_path / "s", 8192, 256, shard_rows=1024)
     with S3Server(tmp_path / "s3") as s3:

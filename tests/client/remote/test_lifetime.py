@@ -88,6 +88,7 @@ def test_ctrl_c_loses_no_step(open_feed, daemon, request, mixed):
         signal.signal(signal.SIGINT, previous)
 
 
+@pytest.mark.slow
 def test_keeping_a_batch_from_each_of_many_streams_keeps_few_descriptors(open_feed):
     feed, kept = open_feed(), []
     before = psutil.Process().num_fds()
@@ -113,6 +114,7 @@ while True:
 
 
 @pytest.mark.parametrize("ending", ["exit", "kill"])
+@pytest.mark.slow
 def test_the_private_daemon_is_shared_survives_interrupts_and_ends_with_its_parent(store, ending):
     with subprocess.Popen(
         [sys.executable, "-c", TRAINER, store, ending],
@@ -203,6 +205,7 @@ Tether.kill = report
 """
 
 
+@pytest.mark.slow
 def test_at_exit_the_streams_stop_before_the_private_daemon_and_so_start_no_other(store):
     command = [sys.executable, "-c", LEFT_OPEN, str(store)]
     assert subprocess.check_output(command, text=True) == "streams: 0\n"

@@ -140,6 +140,7 @@ def joined(slices):
     return [[row for part in parts for row in part] for parts in zip(*slices, strict=True)]
 
 
+@pytest.mark.slow
 def test_ranks_have_one_daemon_through_its_death_its_freezing_and_their_own_ends(
     new_rank, store, open_feed
 ):
@@ -178,6 +179,7 @@ def test_ranks_have_one_daemon_through_its_death_its_freezing_and_their_own_ends
     assert not any(folder.exists() for folder in folders)
 
 
+@pytest.mark.slow
 def test_one_rank_evaluates_a_filter_for_all(new_rank, tmp_path):
     store = write_store(tmp_path / "acts.zarr")
     written = set(store.rglob("*"))
@@ -208,6 +210,7 @@ def budget_of(store):
     return re.search(r"budget is ([\d.]+ \w+)", str(refusal.value))[1]
 
 
+@pytest.mark.slow
 def test_the_budget_and_the_cores_are_the_hosts_even_for_ranks_that_cannot_share(new_rank, store):
     first, second, apart = new_rank(), new_rank(), new_rank(ACTFEED_DIRECT_IO="false")
     cores = sorted(os.sched_getaffinity(0))

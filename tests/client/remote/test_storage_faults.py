@@ -64,8 +64,9 @@ def nfs(monkeypatch, fail, tmp_path):
     """As when another host writes: a descriptor whose file was replaced is stale."""
     replaced = re.compile(rf"{re.escape(str(tmp_path))}.* \(deleted\)")
     failed = [fail(call, replaced, errno.ESTALE) for call in ("preadv", "fstat")]
-    # A writer on another host cannot close this process's files.
-    monkeypatch.setattr("actfeed_storage.write.shards.close_idle_files", lambda: None)
+    # A writer on another host cannot close this process's files, nor can another test's daemon.
+    for module in ("actfeed_storage.write.shards", "actfeed_server.app.daemon"):
+        monkeypatch.setattr(f"{module}.close_idle_files", lambda: None)
     return lambda: sum(map(len, failed))
 
 
@@ -76,10 +77,8 @@ def test_an_append_from_another_host_does_not_end_a_reader(
     monkeypatch.setattr(local_files._DirectPolicy, "use_direct", lambda self, *_: self.enabled)
     path = write_store(tmp_path / "s", 41, 8192, chunk_rows=2, compression=compression)
     reader = open_reader(path, "x", direct_io=direct, retry_seconds=0)
-    for _ in range(10):  # A daemon in this process may close the idle file before it goes stale.
+    for _ in range(2):
         assert_array_equal(reader.read_rows(0, 41), rows_for(range(41), 8192))
-        if nfs():
-            break
         write_store(path, 7, 8192, mode="a", chunk_rows=2, compression=compression)
     assert nfs()
 

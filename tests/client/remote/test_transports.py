@@ -190,6 +190,7 @@ def test_auto_falls_back_from_a_daemon_that_misses_the_end_of_the_requests(
 
 @pytest.mark.parametrize("fault", ["reset", "drop"])
 @pytest.mark.parametrize("batch_size", [8, 4096], ids=["fits in a socket", "does not"])
+@pytest.mark.slow
 def test_auto_gives_up_a_bulk_port_that_passes_no_rows(
     tmp_path, open_feed, monkeypatch, caplog, fault, batch_size
 ):

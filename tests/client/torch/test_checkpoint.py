@@ -95,6 +95,7 @@ def saved(tmp_path_factory):
 
 
 @pytest.mark.parametrize("world_size", [3, 1])
+@pytest.mark.slow
 def test_feeds_and_batches_saved_on_two_ranks_load_on_any_number(saved, world_size):
     run_ranks(world_size, load, *saved)
 

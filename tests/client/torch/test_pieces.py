@@ -143,6 +143,7 @@ except ConnectionError:
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_under_torchrun_share_stores_and_notice_a_death(tmp_path):
     script = tmp_path / "ranks.py"
     script.write_text(RANKS)

@@ -75,6 +75,7 @@ print(Catalog(Served(None), ReadOptions()).latest({str(store)!r}).store.rows)
 
 
 @pytest.mark.parametrize("windows", [2.7, 1.4, 0.4])
+@pytest.mark.slow
 def test_many_ranks_read_what_one_does_within_a_quarter_of_the_budget(big, windows):
     reads = {}
     for ranks in (1, 32):
@@ -117,6 +118,7 @@ def test_a_late_rank_has_few_windows_listed_again_and_then_more_and_more(big, mo
 
 
 @pytest.mark.parametrize("windows", [8, 2.7, 1.4, 0.4])
+@pytest.mark.slow
 def test_a_stalled_rank_holds_up_no_other_and_loses_nothing(big, windows):
     with job(big, windows) as bench:
         stalled, *others = (bench.stream(rank, 4) for rank in range(4))
@@ -206,6 +208,7 @@ def test_a_job_whose_planning_hangs_holds_up_no_other_job(big, monkeypatch):
     ranks=st.integers(1, 7),
     moves=st.lists(st.tuples(st.integers(0, 6), st.integers(1, 40), st.booleans()), max_size=12),
 )
+@pytest.mark.slow
 def test_every_rank_gets_its_own_rows_however_the_ranks_move(
     sequences, memory, ranks, moves, **options
 ):

@@ -87,6 +87,7 @@ def test_two_windows_of_memory_read_each_byte_once(served, expected, options):
 
 
 @pytest.mark.parametrize("k", [2, 4])
+@pytest.mark.slow
 def test_a_fraction_of_a_window_gives_the_same_order_and_one_warning(served, expected, k):
     options = {"shuffle": actfeed.Window(rows=ROWS // 2), "prefetch": 0}
     daemon, feed = served(STORE_BYTES // 2 // k)
@@ -126,6 +127,7 @@ def test_the_refusal_names_the_least_memory_that_works(served, expected, transpo
 
 
 @pytest.mark.filterwarnings("ignore::actfeed.errors.ActfeedWarning")
+@pytest.mark.slow
 def test_feeds_that_come_and_go_share_a_small_budget(served, expected):
     daemon, feed = served(int(1.5 * WINDOW_BYTES))
 

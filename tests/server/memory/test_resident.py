@@ -20,6 +20,7 @@ def status(daemon, field):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the kernel's high-water mark in /proc")
 @pytest.mark.filterwarnings("ignore::actfeed.errors.ActfeedWarning")
+@pytest.mark.slow
 def test_resident_memory_stays_within_the_budget_however_rows_are_held(tmp_path):
     path = write_store(tmp_path / "s", 1 << 16, 1024)  # 256 MiB
     ways = [

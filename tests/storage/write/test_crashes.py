@@ -51,6 +51,7 @@ def run_victim():
         yield run
 
 
+@pytest.mark.slow
 def test_fifty_kills_lose_no_committed_row_and_expose_no_partial_one(tmp_path, run_victim):
     random = np.random.default_rng(0)
     fruitful = 0
@@ -94,6 +95,7 @@ def test_a_job_killed_again_and_again_ends_as_an_unbroken_one(tmp_path, run_vict
     assert open_store(path).item_ends(7).tolist() == list(range(0, 301, 50))
 
 
+@pytest.mark.slow
 def test_a_kill_while_commits_move_to_pages_loses_none_of_them(tmp_path, run_victim, last_listed):
     source, facts = last_listed
     versions = set()

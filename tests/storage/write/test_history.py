@@ -109,6 +109,7 @@ def test_a_paged_store_has_few_files_and_zarr_reads_it_without_a_warning(paged):
     np.testing.assert_array_equal(members["x"][:], read(path, "x"))
 
 
+@pytest.mark.slow
 def test_a_commit_and_an_open_do_no_more_after_100_000_commits_than_after_100(
     tmp_path, monkeypatch
 ):
