@@ -46,7 +46,7 @@ _LONE_CLIENTS, _RUN_RANKS = 32, 32
 _ORDER_CHECK_STEPS = 64  # Each check is a call, and a loaded daemon accepts only tens a second.
 _FAULTS = ("stall", "freeze", "kill", "reopen")
 _PAUSES = (1, 1, 5, 15, 75)  # The last two outlast an idle feed's lease, and gRPC's keepalive.
-_SETTLE_SECONDS = 300  # gRPC ends a spare thread only after it has been idle for 20 s.
+_SETTLE_SECONDS = 120  # gRPC ends a spare thread only after it has been idle for 20 s.
 _RELEASE_SECONDS = 5  # An idle daemon has given its free memory back by then.
 _context = multiprocessing.get_context("forkserver")
 

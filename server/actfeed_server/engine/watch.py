@@ -26,13 +26,12 @@ class _Look(NamedTuple):
 
 
 class Watch:
-    """However many ranks wait for a store, it is looked at ten times a second."""
+    """However many ranks wait for a store, it is looked at about ten times a second."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        changed = threading.Condition()
         recent: cachetools.TTLCache[Hashable, _Look] = cachetools.TTLCache(_STORES, _POLL_SECONDS)
-        self._recent = cachetools.cached(recent, lock=changed, condition=changed)(self._look)
+        self._recent = cachetools.cached(recent, lock=threading.Lock())(self._look)
 
     def now(self, store: str) -> Snapshot:
         return self._catalog.latest(store)
