@@ -147,7 +147,9 @@ def run(scale: Scale | None = None) -> list[Result]:
             for seed in range(scale.seeds):
                 torch.manual_seed(seed)  # Every order starts from the same weights.
                 sae = TopKSAE(held_out.shape[1], scale.features, scale.k)
-                with actfeed.Feed(store, where=TRAIN, seed=seed, **order, **options) as feed:
+                with actfeed.Feed(
+                    store, where=TRAIN, seed=seed * bool(order["shuffle"]), **order, **options
+                ) as feed:
                     train(sae, mix(feed.iter_steps(steps)), steps)
                 errors.append(unexplained(sae, held_out))
                 print(f"{name}, seed {seed}: {errors[-1]:.4f}", file=sys.stderr)
