@@ -33,12 +33,9 @@ class Watch:
         recent: cachetools.TTLCache[Hashable, _Look] = cachetools.TTLCache(_STORES, _POLL_SECONDS)
         self._recent = cachetools.cached(recent, lock=threading.Lock())(self._look)
 
-    def now(self, store: str) -> Snapshot:
-        return self._catalog.latest(store)
-
     def until(self, store: str, found: Callable[[Snapshot], T | None], caller: Caller) -> T:
         """The first result of `found` that is not None. A writer that lives counts as progress."""
-        snapshot, pulse = self.now(store), None
+        snapshot, pulse = self._catalog.latest(store), None
         while (result := found(snapshot)) is None:
             time.sleep(_POLL_SECONDS)
             look = self._recent(store)
@@ -51,7 +48,7 @@ class Watch:
         return result
 
     def _look(self, name: str) -> _Look:
-        snapshot = self.now(name)
+        snapshot = self._catalog.latest(name)
         store, stamp = snapshot.store, None
         writer = "its writer stopped before it had finished"
         try:

@@ -40,6 +40,12 @@ def held_rows(manifest: Manifest, rows: int) -> int:
     return rows - sum(map(len, manifest.dropped))
 
 
+def held_stretches(dropped: Sequence[range], rows: int) -> list[range]:
+    """What lies between the `dropped` stretches of the first `rows` rows. Some may be empty."""
+    starts = [0, *(gone.stop for gone in dropped)]
+    return list(map(range, starts, [*(gone.start for gone in dropped), rows]))
+
+
 def disk_bytes(manifest: Manifest) -> int:
     """About what the committed activations take on disk, before any compression."""
     rows = held_rows(manifest, manifest.head.rows)

@@ -14,6 +14,7 @@ from actfeed_storage.derived.subsets import list_subsets, load_subset
 from actfeed_storage.format.history import read_page
 from actfeed_storage.format.layout import Layout
 from actfeed_storage.format.manifest import ITEM_ENDS, METADATA, Manifest
+from actfeed_storage.format.spans import held_stretches
 from actfeed_storage.io.files import MAX_METADATA_BYTES, Files
 from actfeed_storage.io.local_files import LocalFiles
 from actfeed_storage.read.chunks import BadChunkError, ChunkReader
@@ -106,15 +107,11 @@ def _check_subsets(store: Store) -> Iterator[Finding]:
             yield Finding("", store.files.location, None, str(error))
 
 
-def _chunk_count(reader: ChunkReader) -> int:
-    return -(-reader.rows // reader.info.chunk_rows)
-
-
 def _held(reader: ChunkReader, dropped: Sequence[range]) -> list[range]:
     """The chunks that have not been dropped."""
     size, dropped = reader.info.chunk_rows, dropped if reader.info.is_activation else ()
-    starts = [0, *(rows.stop // size for rows in dropped)]
-    return list(map(range, starts, [*(r.start // size for r in dropped), _chunk_count(reader)]))
+    held = held_stretches(dropped, reader.rows)
+    return [range(rows.start // size, -(-rows.stop // size)) for rows in held]
 
 
 def _check_array(

@@ -12,6 +12,7 @@ from actfeed_storage.format.spans import (
     disk_bytes,
     first_overlap,
     held_rows,
+    held_stretches,
     lead_rows,
     room_rows,
 )
@@ -61,11 +62,9 @@ def next_turn(manifest: Manifest, places: Sequence[int], wanted: range, least: i
 
 def _held_spans(manifest: Manifest) -> list[range]:
     """The whole, committed spans that are on disk, oldest first."""
-    size, dropped = manifest.span_rows, manifest.dropped
-    starts = [0, *(rows.stop for rows in dropped)]
-    stops = [*(rows.start for rows in dropped), manifest.head.rows]
-    between = (range(a, b - size + 1, size) for a, b in zip(starts, stops, strict=True))
-    return [range(start, start + size) for some in between for start in some]
+    size, held = manifest.span_rows, held_stretches(manifest.dropped, manifest.head.rows)
+    starts = (range(rows.start, rows.stop - size + 1, size) for rows in held)
+    return [range(start, start + size) for some in starts for start in some]
 
 
 class Keeper:

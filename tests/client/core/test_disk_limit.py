@@ -1,6 +1,6 @@
 """A `Writer` under `keep`, with its followers."""
 
-import contextlib
+import functools
 import json
 import logging
 import re
@@ -31,15 +31,8 @@ def daemon(path):
 
 
 @pytest.fixture
-def follow(daemon):
-    with contextlib.ExitStack() as stack:
-
-        def opener(**options):
-            defaults = {"arrays": ["x", "row_id"], "batch_size": 24, "follow": True}
-            feed = actfeed.Feed("live", server=daemon.address, **{**defaults, **options})
-            return stack.enter_context(feed)
-
-        yield opener
+def follow(open_feed):
+    return functools.partial(open_feed, source="live", batch_size=24, follow=True)
 
 
 def write(path, rows, **options):

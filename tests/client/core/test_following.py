@@ -40,15 +40,11 @@ def daemon(path):
 
 
 @pytest.fixture
-def follow(daemon):
-    with contextlib.ExitStack() as stack:
+def follow(open_feed):
+    def opener(source="live", **options):
+        return open_feed(source, **{"batch_size": 24, "span_rows": 200, "follow": True, **options})
 
-        def opener(source="live", **options):
-            defaults = {"arrays": ["x", "row_id"], "batch_size": 24, "span_rows": 200}
-            options = {"server": daemon.address, "follow": True, **defaults, **options}
-            return stack.enter_context(actfeed.Feed(source, **options))
-
-        yield opener
+    return opener
 
 
 def written(path, rows, mode="x", **options):
