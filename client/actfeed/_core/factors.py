@@ -32,8 +32,7 @@ class NumpyFactors:
     @classmethod
     def from_moments(cls, moments: Moments, mode: str) -> "NumpyFactors":
         """The factors that `normalize=mode` takes from these moments."""
-        _check_mode(mode)
-        if mode == "standardize":
+        if _checked_mode(mode) == "standardize":
             shift, spread = moments.mean, np.sqrt(moments.variance)
         else:
             spread = np.sqrt(moments.mean_squared_norm)
@@ -63,7 +62,10 @@ class NumpyFactors:
         return cls(*(values.astype(np.float64, casting="safe") for values in saved))
 
 
-Normalize = str | Mapping[str, NumpyFactors] | None
+UNSCALED = NumpyFactors(np.zeros(()), np.ones(()))
+
+Modes = Mapping[str, str | None]
+Normalize = str | Modes | Mapping[str, NumpyFactors] | None
 
 
 def activation_arrays(info: pb.FeedInfo) -> dict[str, tuple[int, ...]]:
@@ -76,31 +78,72 @@ def activation_arrays(info: pb.FeedInfo) -> dict[str, tuple[int, ...]]:
     }
 
 
-def resolve_factors(
-    normalize: Normalize, remote: RemoteFeed, moments: Callable[[bool], list[Moments]]
-) -> Mapping[str, NumpyFactors]:
-    """`moments(wait)` gives those of each activation array."""
+def resolve_modes(normalize: Normalize, info: pb.FeedInfo, keys: Sequence[str] | None) -> Modes:
+    """The mode of each activation array, or nothing if `normalize` names no mode."""
     if normalize is None:
         return {}
-    shapes = activation_arrays(remote.info)
-    if not shapes:
+    if not (names := activation_arrays(info)):
         raise InvalidArgumentError("normalize needs a floating-point activation array in arrays=")
-    if isinstance(normalize, Mapping):
-        return {name: _given(normalize, name, shape) for name, shape in shapes.items()}
-    _check_mode(normalize)
-    return once_held(
-        list(shapes), lambda wait: [NumpyFactors.from_moments(m, normalize) for m in moments(wait)]
-    )
+    if not isinstance(normalize, Mapping):
+        return dict.fromkeys(names, _checked_mode(normalize))
+    if not any(mode is None or isinstance(mode, str) for mode in normalize.values()):
+        return {}
+    # A bare tensor has no key, so its arrays' names stand in.
+    outputs = zip(keys or [None], info.spec.outputs, info.outputs, strict=False)
+    keyed = [
+        (name if key is None else key, name)
+        for key, spec, output in outputs
+        for name in spec.arrays
+        if output.activation
+    ]
+    if normalize.keys() != (wanted := {key for key, _ in keyed}):
+        raise InvalidArgumentError(
+            f"normalize has modes for {listing(map(str, normalize))}, but the batch has "
+            f"activations under {listing(map(str, wanted))}; give each of those a mode, or None"
+        )
+    modes: dict[str, str | None] = {}
+    for key, name in keyed:
+        mode = None if normalize[key] is None else _checked_mode(normalize[key], key)
+        if modes.setdefault(name, mode) != mode:
+            raise InvalidArgumentError(
+                f"normalize gives array {name!r} both {modes[name]!r} and {mode!r}, and a feed "
+                "scales an array in one way; read it once, and apply `factors` to a copy"
+            )
+    return modes
 
 
-def once_held(
-    names: Sequence[str], factors: Callable[[bool], Sequence[NumpyFactors]]
+def modes_label(normalize: Normalize, modes: Modes) -> str:
+    """What a state records, so that it is refused by a feed that is scaled otherwise."""
+    if not modes:
+        return "none" if normalize is None else "given"
+    if len(used := {mode or "none" for mode in modes.values()}) == 1:
+        return used.pop()
+    return ", ".join(f"{name}: {modes[name] or 'none'}" for name in sorted(modes))
+
+
+def given_factors(normalize: Any, info: pb.FeedInfo) -> Mapping[str, NumpyFactors]:
+    shapes = activation_arrays(info) if normalize is not None else {}
+    return {name: _given(normalize, name, shape) for name, shape in shapes.items()}
+
+
+def computed_factors(
+    modes: Modes, moments: Callable[[bool], Sequence[Moments]]
 ) -> Mapping[str, NumpyFactors]:
-    """If a follower's first span is dropped, it waits to see whether a state brings the factors."""
+    """`moments(wait)` gives those of each array that has a mode.
+
+    If a follower's first span is dropped, it waits to see whether a state brings the factors.
+    """
+    if not any(modes.values()):
+        return {}
+
+    def factors(wait: bool) -> list[NumpyFactors]:
+        each = iter(moments(wait))
+        return [NumpyFactors.from_moments(next(each), m) if m else UNSCALED for m in modes.values()]
+
     try:
-        return dict(zip(names, factors(False), strict=True))
+        return dict(zip(modes, factors(False), strict=True))
     except DroppedRowsError:
-        return _Deferred(names, factors)
+        return _Deferred(list(modes), factors)
 
 
 def as_known(factors: Mapping[str, NumpyFactors]) -> Mapping[str, NumpyFactors | None]:
@@ -181,8 +224,14 @@ def _given(factors: Mapping[str, NumpyFactors], name: str, shape: tuple[int, ...
     return found
 
 
-def _check_mode(mode: object) -> None:
-    if mode not in MODES:
+def _checked_mode(mode: object, key: object = None) -> str:
+    if isinstance(mode, str) and mode in MODES:
+        return mode
+    if key is None:
         raise InvalidArgumentError(
             f"normalize ({mode!r}) must be one of {listing(MODES)}, or another feed's `factors`"
         )
+    raise InvalidArgumentError(
+        f"normalize[{key!r}] must be None or one of {listing(MODES)}; a dict holds either modes "
+        "or Factors, and Factors.from_moments turns the one into the other"
+    )

@@ -11,7 +11,7 @@ import numpy as np
 from actfeed._core import blend, members
 from actfeed._core.arguments import DerivedSeed, no_effect
 from actfeed._core.epochs import Epoch, OpenEpoch
-from actfeed._core.factors import NumpyFactors, activation_arrays, once_held
+from actfeed._core.factors import NumpyFactors, computed_factors
 from actfeed._core.prefetch import Prefetcher
 from actfeed._core.source import Source, Stream, closed_on_error
 from actfeed._core.store import StoreSource
@@ -21,6 +21,7 @@ from actfeed._remote.replicas import Stop
 from actfeed_proto.errors import InvalidArgumentError, MismatchError
 from actfeed_storage.base.arguments import whole_number
 from actfeed_storage.base.dtypes import Ids
+from actfeed_storage.derived.moments import Moments
 from actfeed_storage.order.permutation import derive_key
 from actfeed_storage.order.rows import Position, Share
 from actfeed_storage.order.spans import ENDLESS
@@ -171,8 +172,7 @@ def open_mix(
         members.note_overridden(sources, {**shared, "seed": seed or None})
         if seed and not any(store.shuffle for member in opened for store in member.stores):
             no_effect("seed", "no source is shuffled")
-        if isinstance(mode := shared.get("normalize"), str):
-            opened = _normalized_together(opened, counts, mode)
+        opened = _normalized_together(opened, counts)
     return MixSource(opened, counts, ids[mine.start : mine.stop], tuple(id_keys))
 
 
@@ -214,21 +214,22 @@ def _refuse_holding_itself(stores: Sequence[StoreSource]) -> None:
         )
 
 
-def _normalized_together(opened: list[Mixable], counts: Sequence[int], mode: str) -> list[Mixable]:
+def _normalized_together(opened: list[Mixable], counts: Sequence[int]) -> list[Mixable]:
     """Members may name their arrays differently, so arrays pair up by their places."""
+    if not any(store.modes for member in opened for store in member.stores):
+        return opened
     factors: dict[StoreSource, Mapping[str, NumpyFactors]] = {}
     for stores in zip(*(member.stores for member in opened), strict=True):
-        names = [list(activation_arrays(store.remote.info)) for store in stores]
-        pooled = functools.cache(functools.partial(_pooled_factors, stores, counts, mode))
-        for store, own in zip(stores, names, strict=True):
-            factors[store] = once_held(own, pooled)
+        pooled = functools.cache(functools.partial(_pooled_moments, stores, counts))
+        for store in stores:
+            factors[store] = computed_factors(store.modes, pooled) or store.factors
     return [member.with_factors(factors[s] for s in member.stores) for member in opened]
 
 
-def _pooled_factors(
-    stores: Sequence[StoreSource], counts: Sequence[int], mode: str, wait: bool
-) -> list[NumpyFactors]:
+def _pooled_moments(
+    stores: Sequence[StoreSource], counts: Sequence[int], wait: bool
+) -> list[Moments]:
     # Moments are of rows, so a member with longer items weighs more.
     rows = np.multiply(counts, [store.rows_each for store in stores])
     by_array = zip(*(store.default_moments(wait) for store in stores), strict=True)
-    return [NumpyFactors.from_moments(blend.pooled(list(each), rows), mode) for each in by_array]
+    return [blend.pooled(list(each), rows) for each in by_array]

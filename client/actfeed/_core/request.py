@@ -2,12 +2,13 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from actfeed._core import globs
 from actfeed._core.arrays import to_numpy
 from actfeed._remote.feed import RemoteFeed
 from actfeed._remote.replicas import DEFAULT_TIMEOUT, Replicas
@@ -36,6 +37,8 @@ class Outputs:
 
     keys: tuple[str, ...] | None
     specs: tuple[pb.Output, ...]
+    listed: bool = False
+    """The keys are the arrays' own names."""
 
     @classmethod
     def of(cls, arrays: Arrays) -> "Outputs":
@@ -57,7 +60,21 @@ class Outputs:
             raise InvalidArgumentError(
                 f"arrays ({arrays!r}) must be a name, a list of names, or a dict of either"
             )
-        return cls(tuple(named), specs)
+        return cls(tuple(named), specs, listed=not isinstance(arrays, Mapping))
+
+    @property
+    def names(self) -> list[str]:
+        return [name for spec in self.specs for name in spec.arrays]
+
+    def expanded(self, stored: Collection[str]) -> "Outputs":
+        """A glob in a list gives a key for each array. Elsewhere it gives a stack, even of one."""
+        if self.listed:
+            return self.of([found for name in self.names for found in globs.expand(name, stored)])
+        specs = []
+        for spec in self.specs:
+            names = [found for name in spec.arrays for found in globs.expand(name, stored)]
+            specs.append(pb.Output(arrays=names, stacked=spec.stacked or names != spec.arrays))
+        return replace(self, specs=tuple(specs))
 
 
 @dataclass(frozen=True)
@@ -103,18 +120,21 @@ def store_location(source: str | os.PathLike[str]) -> str:
     return location if "://" in location else os.path.abspath(os.path.expanduser(location))
 
 
+def with_globs_expanded(replicas: Replicas, request: Request) -> Request:
+    if not any(map(globs.is_glob, request.outputs.names)):
+        return request
+    stored = [array.name for array in _described(replicas, request).arrays]
+    return replace(request, outputs=request.outputs.expanded(stored))
+
+
 def open_request(replicas: Replicas, request: Request, subset: Any, world_size: int) -> Opened:
     if request.span_rows is not None:
         return _open_follower(replicas, request)
-    names = [name for output in request.outputs.specs for name in output.arrays]
     values = None
     if subset is not None and not isinstance(subset, str):
         values = to_numpy(sorted(subset) if isinstance(subset, set) else subset, "subset")
     size = 0 if values is None else values.size
-    describe = pb.DescribeStoreRequest(store=request.store, arrays=names, commit_at=size)
-    store = replicas.run(
-        lambda link: link.reply("DescribeStore", describe), first_contact=True
-    ).store
+    store = _described(replicas, request, request.outputs.names, size)
     spec = request.spec()
     if request.store_rows is None:
         if world_size > 1 and not store.finished:
@@ -158,31 +178,35 @@ def open_request(replicas: Replicas, request: Request, subset: Any, world_size: 
     return Opened(open_pinned(replicas, spec, selection), store, selection, has_coords)
 
 
-def _open_follower(replicas: Replicas, request: Request) -> Opened:
-    describe = pb.DescribeStoreRequest(store=request.store, commit_at=0)
+def _described(
+    replicas: Replicas, request: Request, names: Sequence[str] = (), commit_at: int = 0
+) -> pb.StoreInfo:
+    """A follower waits for its store to appear."""
+    describe = pb.DescribeStoreRequest(store=request.store, arrays=names, commit_at=commit_at)
     seconds = replicas.timeout or DEFAULT_TIMEOUT
     deadline = time.monotonic() + seconds
-
-    def described() -> pb.StoreInfo:
-        return replicas.run(
-            lambda link: link.reply("DescribeStore", describe), first_contact=True
-        ).store
-
     while True:
         try:
-            described()
-            break
+            return replicas.run(
+                lambda link: link.reply("DescribeStore", describe), first_contact=True
+            ).store
         except NotFoundError as error:
+            if request.span_rows is None:
+                raise
             if time.monotonic() > deadline:
                 raise NotFoundError(
                     f"the store did not appear within {seconds:g} s: {error}. Start its writer, "
                     f"or raise {option('timeout=')}"
                 ) from None
             time.sleep(_POLL_SECONDS)
+
+
+def _open_follower(replicas: Replicas, request: Request) -> Opened:
+    _described(replicas, request)
     remote = RemoteFeed.open(replicas, request.spec(), None)
     if not remote.follows:
         raise MismatchError("the daemon is too old to follow a store; upgrade it")
-    store = described()
+    store = _described(replicas, request)
     if has_coords := request.by_item and any(_is_coords(array) for array in store.arrays):
         remote.spec.outputs.add(arrays=[COORDS])
         remote.spec.fingerprint = ""

@@ -9,22 +9,34 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self, TypedDict, cast
 
-import numpy as np
-
 from actfeed._core import arguments
 from actfeed._core.arrays import to_numpy
 from actfeed._core.epochs import Epoch
 from actfeed._core.factors import (
+    UNSCALED,
+    Modes,
+    Normalize,
     NumpyFactors,
     activation_arrays,
     as_known,
+    computed_factors,
     default_moments,
-    resolve_factors,
+    given_factors,
+    modes_label,
+    resolve_modes,
 )
 from actfeed._core.followed_stream import FollowedStream
 from actfeed._core.following import Follower
 from actfeed._core.reader import require_usable_grpc
-from actfeed._core.request import Arrays, Opened, Outputs, Request, open_request, store_location
+from actfeed._core.request import (
+    Arrays,
+    Opened,
+    Outputs,
+    Request,
+    open_request,
+    store_location,
+    with_globs_expanded,
+)
 from actfeed._core.source import Ranks, Source, Stream, closed_on_error
 from actfeed._core.state import State, repinned
 from actfeed._remote.credentials import TLS, Credentials
@@ -94,6 +106,7 @@ class StoreSource(Source):
     opened: Opened
     options: StreamOptions
     normalize: str = "none"
+    modes: Modes = field(default_factory=dict)
     factors: Mapping[str, NumpyFactors] = field(default_factory=dict)
     daemon: PrivateDaemon | None = None
     tally: Tally = field(default_factory=Tally)
@@ -216,7 +229,7 @@ class StoreSource(Source):
 
     def default_moments(self, wait: bool) -> list[Moments]:
         """What `normalize` takes for each array. With `wait`, dropped rows are asked for again."""
-        names = activation_arrays(self.remote.info)
+        names = [name for name, mode in self.modes.items() if mode]
         try:
             return [default_moments(self.remote, name) for name in names]
         except DroppedRowsError:
@@ -233,8 +246,7 @@ class StoreSource(Source):
         ids = checked_ids(ids, ENDLESS if self.follower else self.remote.spec.store_rows, "row_ids")
         source = self
         if not len(ids):  # The factors make no difference then, and may not be known yet.
-            plain = dict.fromkeys(self.factors, NumpyFactors(np.zeros(()), np.ones(())))
-            source = self.with_factors(iter([plain]))
+            source = self.with_factors(iter([dict.fromkeys(self.factors, UNSCALED)]))
         return source.convert(self.remote.gather(ids), None)
 
     def moments(self, array: str | None, sample: int | None) -> Moments:
@@ -287,7 +299,7 @@ def open_source(
     where: str | None = None,
     store_rows: int | None = None,
     prefetch: int = 4,
-    normalize: str | Mapping[str, NumpyFactors] | None = None,
+    normalize: Normalize = None,
     transport: str = "auto",
     timeout: float | None = None,
     unit: str = "rows",
@@ -345,9 +357,11 @@ def open_source(
         if daemon:
             stack.callback(daemon.release)
         replicas = Replicas(daemon.addresses if daemon else addresses.copy, credentials, timeout)
+        request = with_globs_expanded(replicas, request)
         opened = open_request(replicas, request, subset, ranks.world_size)
-        mode = "given" if isinstance(normalize, Mapping) else normalize or "none"
-        opening = StoreSource(request, opened, options, mode, daemon=daemon)
+        modes = resolve_modes(normalize, opened.remote.info, request.outputs.keys)
+        label = modes_label(normalize, modes)
+        opening = StoreSource(request, opened, options, label, modes, daemon=daemon)
         if follow:
             place = Place(replicas, request.store, options.name, ranks.rank)
             stack.callback(place.close)
@@ -357,7 +371,10 @@ def open_source(
             opening = dataclasses.replace(opening, follower=follower, is_limited=limited)
             if warning := place.take_warning():
                 arguments.warn(warning)
-        factors = resolve_factors(normalize, opened.remote, opening.default_moments)
+        if modes:
+            factors = computed_factors(modes, opening.default_moments)
+        else:
+            factors = given_factors(normalize, opened.remote.info)
         for advice in opened.remote.info.advice:
             arguments.warn(advice)
     logger.info(

@@ -140,7 +140,7 @@ def open_zip(
     with closed_on_error() as stack:
         for key, store in stores.items():
             with members.blaming(f"store {key!r}"):
-                own = members.member_arguments(store, shared, _WHOLE_ONLY)
+                own = members.member_arguments(store, _shared_by(key, stores, shared), _WHOLE_ONLY)
                 if isinstance(own["source"], Mapping):
                     raise InvalidArgumentError("a dict names no store; give a name or a path")
                 if opened:  # The default window differs with a store's width.
@@ -154,3 +154,12 @@ def open_zip(
         if columns:  # Of followed stores, that covers the first span.
             require_match(opened, columns)
     return ZipSource(opened, tuple(columns or ()))
+
+
+def _shared_by(key: str, stores: Mapping[str, Any], shared: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`normalize` may have an entry for each store, as `Aligned.factors` does."""
+    normalize = shared.get("normalize")
+    by_store = isinstance(normalize, Mapping) and normalize.keys() == stores.keys()
+    if by_store and isinstance(own := shared["normalize"][key], str | Mapping | None):
+        return {**shared, "normalize": own or None}  # A store that is not scaled has no factors.
+    return shared

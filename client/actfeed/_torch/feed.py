@@ -31,8 +31,8 @@ class Feed(Dataset[StoreSource]):
         server: A daemon's address, or a list of replicas. None starts a private daemon.
         memory: The private daemon's budget, in bytes or as text such as "2GiB".
         arrays: A name gives a tensor, a list gives a dict of tensors, and `{"x": [names]}` stacks
-            arrays as `[B, L, d]`. None is the store's only activation array. "row_id" is always
-            there.
+            arrays as `[B, L, d]`, as does a glob such as "h.*.mlp". None is the store's only
+            activation array. "row_id" is always there.
         batch_size: Rows in a step, over all ranks.
         seed: Picks the order.
         shuffle: True, False, "global" or a `Window`.
@@ -46,8 +46,8 @@ class Feed(Dataset[StoreSource]):
         prefetch: Batches to keep ready. 0 fetches each on demand.
         device: Where to put batches, ahead of time.
         dtype: The type to cast activations to.
-        normalize: "unit_mean_squared_norm", "mean_norm_sqrt_d", "standardize", or another
-            feed's `factors`.
+        normalize: "unit_mean_squared_norm", "mean_norm_sqrt_d", "standardize", a dict with one
+            of those or None for each key of the batch, or another feed's `factors`.
         transport: "shm" for shared memory, "tcp" for plain TCP, "grpc" for messages, or "auto".
         timeout: Seconds without progress, retries included, before an error. By default a daemon
             that is not there is an error at once, and one that goes away gets two minutes.
@@ -80,7 +80,7 @@ class Feed(Dataset[StoreSource]):
         prefetch: int = 4,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | str | None = None,
-        normalize: str | Mapping[str, Factors] | None = None,
+        normalize: str | Mapping[str, str | None] | Mapping[str, Factors] | None = None,
         transport: Literal["auto", "shm", "tcp", "grpc"] = "auto",
         timeout: float | None = None,
         unit: Literal["rows", "items"] = "rows",

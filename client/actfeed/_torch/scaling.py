@@ -28,19 +28,21 @@ class Scaling:
         self._names = list(spec.arrays)
         self._dtype = dtype or stored
         self.work = torch.float64 if torch.float64 in (stored, self._dtype) else torch.float32
-        self.copies = bool(factors) or self._dtype != stored
+        own = [factors[name] for name in spec.arrays if name in factors]
+        scales = any(each.shift.any() or (each.scale != 1).any() for each in own)
+        self.copies = scales or self._dtype != stored
         self._shift = self._scale = None
         self._safe = _largest(self._dtype)
         """No stored value up to this magnitude can overflow."""
-        if factors:
+        if scales:
             shape = tuple(output.row_shape[spec.stacked :])
 
             def per_value(parts: list[torch.Tensor]) -> torch.Tensor:
                 whole = torch.stack([part.expand(shape) for part in parts])
                 return whole.reshape(tuple(output.row_shape))
 
-            scale = per_value([factors[name].scale for name in spec.arrays])
-            shift = per_value([factors[name].shift for name in spec.arrays])
+            scale = per_value([each.scale for each in own])
+            shift = per_value([each.shift for each in own])
             if not _within(torch.stack([scale, shift]), _largest(self.work)):
                 self.work = torch.float64
             self._scale = scale.to(device, self.work)
