@@ -129,10 +129,7 @@ def _checked(
                 f"{root} was harvested with {option(name)} {theirs or 'unset'}, which holds for "
                 "all of its arrays; leave that out, or harvest the hooks to a store of their own"
             )
-    unused = {
-        name: getattr(settings, name)
-        for name in ("context", "bos", "max_rows", "field", "encoding")
-    }
+    unused = {**dict.fromkeys(settings.for_text(), True), "max_rows": settings.max_rows}
     unused |= {
         name: getattr(options, name) for name in ("compression", "chunk_rows", "shard_rows", "keep")
     }

@@ -2,8 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -11,7 +10,6 @@ import torch
 from actfeed._core.arguments import no_effect, warn
 from actfeed._harvest import corpus, models
 from actfeed._harvest.adding import add_hooks
-from actfeed._harvest.batchers import TextBatcher
 from actfeed._harvest.earlier import (
     added_hooks,
     found_at,
@@ -19,25 +17,23 @@ from actfeed._harvest.earlier import (
     require_own_arrays,
     resumable,
 )
-from actfeed._harvest.hooks import resolve_hooks
+from actfeed._harvest.hooks import Hook, resolve_hooks
+from actfeed._harvest.inputs import Inputs
 from actfeed._harvest.job import HarvestJob
-from actfeed._harvest.sample_job import SampleJob
-from actfeed._harvest.samples import SampleBatcher
-from actfeed._harvest.sequences import TokenStream
+from actfeed._harvest.loading import Loaded, Loading
+from actfeed._harvest.sample_inputs import SampleInputs
 from actfeed._harvest.settings import DEFAULT_BATCH_SIZE, Settings
-from actfeed._harvest.text_job import CorpusSize, TextJob
-from actfeed._harvest.tokens import Splitter
-from actfeed._hub import load_tokenizer, origin
+from actfeed._harvest.text_inputs import TextInputs
+from actfeed._hub import origin
 from actfeed._torch.team import current_team
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
-from actfeed_storage.base.dtypes import float_name
 from actfeed_storage.io.durable import local_root
+from actfeed_storage.read.native import NativeStore
 from actfeed_storage.write.bulk import write_job
 from actfeed_storage.write.job import agreed, describe_open
 from actfeed_storage.write.rows import WriteOptions
-
-_NAMED_FILES = 20  # Provenance is rewritten at every commit, so it stays small.
+from actfeed_storage.write.team import Team
 
 
 def harvest(
@@ -116,7 +112,15 @@ def harvest(
         files = documents = tokenizer = None
     elif sum(given is not None for given in (files, documents, samples)) != 1:
         raise InvalidArgumentError("give exactly one of files=, documents= and samples=")
-    settings = Settings(batch_size, context, bos, max_rows, field, encoding, feature_axis)
+    settings = Settings(
+        batch_size=batch_size,
+        max_rows=max_rows,
+        feature_axis=feature_axis,
+        field=field,
+        encoding=encoding,
+        context=context,
+        bos=bos,
+    )
     options = WriteOptions.of(
         dtype, allow_nonfinite, compression, chunk_rows, shard_rows, provenance, keep
     )
@@ -125,116 +129,58 @@ def harvest(
     if samples is None and feature_axis is not None:
         no_effect("feature_axis", "a row of text holds all of its token's values")
     if samples is not None:
-        for_text = {"tokenizer": tokenizer, "field": field, "encoding": encoding}
-        for name, value in {**for_text, "context": context, "bos": bos or None}.items():
-            if value is not None:
-                no_effect(name, "samples go to the model as they are")
+        for name in (["tokenizer"] if tokenizer is not None else []) + settings.for_text():
+            no_effect(name, "samples go to the model as they are")
         tokenizer = None
-    _note_unused_loading(model, tokenizer, revision, trust_remote_code)
 
-    # Only what is loaded here is known to be at the commit that the hub's cache points to.
-    commit, tokenizer_commit = revision, None
-    tokenizer_revision = revision if tokenizer is None else None
-    if not isinstance(model, torch.nn.Module):
-        name = os.fspath(model)
-        precision = None if model_dtype is None else float_name(model_dtype, "model_dtype")
-        model = models.load_model(name, revision, precision, trust_remote_code)
-        commit = models.cached_commit(name, revision)
-        device = "auto" if device is None else device
-        tokenizer = name if tokenizer is None and samples is None and not add else tokenizer
-    elif model_dtype is not None:
-        raise InvalidArgumentError("model_dtype is for a model given by name; cast the module")
-    chosen = resolve_hooks(model, hooks)
-    if isinstance(tokenizer, str | os.PathLike):
-        name = os.fspath(tokenizer)
-        tokenizer = load_tokenizer(name, tokenizer_revision, trust_remote_code)
-        tokenizer_commit = models.cached_commit(name, tokenizer_revision)
-    if device is not None:
-        models.place(model, device)
-
-    team = current_team()
-    where = models.input_device(model)
-    # Pinned memory and tensors made for plain "cuda" go to the thread's current GPU.
-    with _evaluating(model), torch.cuda.device(where) if where.type == "cuda" else nullcontext():
+    loading = Loading(model, tokenizer, device, revision, model_dtype, trust_remote_code)
+    loaded = loading.load_model()
+    module, team = loaded.value, current_team()
+    chosen = resolve_hooks(module, hooks)
+    with loading.running(module):
         if add:
-            return add_hooks(model, root, chosen, samples, settings, options, team, progress)
-        before = None if overwrite else found_at(root, team)
-        added = added_hooks(before).items()
-        chosen = [hook for hook in chosen if not hook_specs([hook]).items() <= added]
-        splitter = Splitter(model, tokenizer, settings) if samples is None else None
-        key = {
-            "weights": models.fingerprint(model),
-            "hooks": hook_specs(chosen),
-            "batch_size": batch_size,
-            **(splitter.facts if splitter else {"feature_axis": feature_axis}),
-        }
-        agreed(team, lambda: {**describe_open(key, options), "max_rows": max_rows})
-        target, chosen = resumable(root, before, model, chosen, key, options)
-        made_by = {"tokenizer": origin(tokenizer), "tokenizer_revision": tokenizer_commit}
-        cleared: dict[str, None] = {}
-        used: set[str] = set()
-        job: HarvestJob
-        if splitter:
-            if paths is None:
-                texts = corpus.read_objects(documents, settings, used)
-                size = CorpusSize(documents=corpus.count_documents(documents))
-            else:
-                texts = corpus.read_files(paths, settings, used)
-                size = CorpusSize(characters=corpus.plain_bytes(paths))
-            stream = TokenStream(texts, splitter, settings, team)
-            batcher = TextBatcher(model, chosen, splitter.special, batch_size)
-            job = TextJob(target, key, settings, stream, batcher, size, tokenizer, team)
-            if splitter.makers != {None}:
-                # A resumed store may name the model's tokenizer, so both facts are overwritten.
-                cleared = dict.fromkeys(made_by)
-                made_by = {"tokenizer": min(filter(None, splitter.makers))}
+            return add_hooks(module, root, chosen, samples, settings, options, team, progress)
+        inputs: Inputs
+        if samples is None:
+            inputs = TextInputs(module, loading.load_tokenizer(), paths, documents, settings)
         else:
-            job = SampleJob(target, key, settings, SampleBatcher(model, chosen, samples, settings))
-        if job.known > job.after.rows:
-            require_own_arrays(target)
-        facts = {
-            "model": origin(model) or type(model).__name__,
-            "revision": commit,
-            "hooks": hook_specs(chosen),
-            **made_by,
-            "context": key.get("context"),
-            "corpus": None if paths is None else [str(file) for file in paths[:_NAMED_FILES]],
-        }
-        known = {name: value for name, value in facts.items() if value is not None}
-        options = dataclasses.replace(
-            options, provenance={**cleared, **known, **options.provenance}
-        )
+            inputs = SampleInputs(module, samples, settings)
+        before = None if overwrite else found_at(root, team)
+        job, options = _plan(root, before, loaded, chosen, inputs, settings, options, team)
         rows = write_job(root, job, options, overwrite=overwrite, team=team, progress=progress)
-    if splitter and field is not None and "field" not in used:
-        no_effect("field", "the documents are not records with fields")
-    if splitter and encoding is not None and "encoding" not in used:
-        no_effect("encoding", "it is only for text files that have no byte-order mark")
+    inputs.note_unused()
     return rows
 
 
-def _note_unused_loading(
-    model: Any, tokenizer: Any, revision: str | None, trust_remote_code: bool
-) -> None:
-    if not isinstance(model, torch.nn.Module):
-        if revision is not None and os.path.isdir(model):
-            no_effect("revision", "the model is a folder")
-        return
-    if revision is not None:
-        warn(
-            "revision= is only recorded, as the model is already loaded; give the model by name "
-            "to load that revision, or record it with provenance="
-        )
-    if trust_remote_code and not isinstance(tokenizer, str | os.PathLike):
-        no_effect("trust_remote_code", "nothing is loaded by name")
-
-
-@contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Turns dropout off, and leaves each module in the mode that it had."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
+def _plan(
+    root: str,
+    before: NativeStore | None,
+    model: Loaded,
+    hooks: Sequence[Hook],
+    inputs: Inputs,
+    settings: Settings,
+    options: WriteOptions,
+    team: Team,
+) -> tuple[HarvestJob, WriteOptions]:
+    """The job that goes on from the store as it was found, and `options` with its provenance."""
+    added = added_hooks(before).items()
+    hooks = [hook for hook in hooks if not hook_specs([hook]).items() <= added]
+    key = {
+        "weights": models.fingerprint(model.value),
+        "hooks": hook_specs(hooks),
+        "batch_size": settings.batch_size,
+        **inputs.key,
+    }
+    agreed(team, lambda: {**describe_open(key, options), "max_rows": settings.max_rows})
+    target, hooks = resumable(root, before, model.value, hooks, key, options)
+    job = inputs.job(target, key, hooks, team)
+    if job.known > job.after.rows:
+        require_own_arrays(target)
+    provenance = {
+        "model": origin(model.value) or type(model.value).__name__,
+        **({} if model.commit is None else {"revision": model.commit}),
+        "hooks": hook_specs(hooks),
+        **inputs.provenance,
+        **options.provenance,
+    }
+    return job, dataclasses.replace(options, provenance=provenance)
