@@ -1,8 +1,5 @@
 """Opens a store by path or URL."""
 
-import os
-import re
-import urllib.parse
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -13,11 +10,12 @@ from actfeed_storage.format.manifest import METADATA, parse_manifest
 from actfeed_storage.io.disk_cache import CachedFiles
 from actfeed_storage.io.files import MAX_METADATA_BYTES, Files
 from actfeed_storage.io.local_files import LocalFiles
+from actfeed_storage.io.locations import Location, is_url, resolved
 from actfeed_storage.io.object_store import ObjectFiles
 from actfeed_storage.read.native import NativeStore
 from actfeed_storage.read.store import Store
 
-_URL = re.compile(r"([a-z][a-z0-9+.-]{0,15})://", re.I | re.A)
+__all__ = ["ReadOptions", "is_url", "open_store", "store_in"]
 
 
 @dataclass(frozen=True)
@@ -43,14 +41,10 @@ class ReadOptions:
         return replace(self, retry_seconds=min(self.retry_seconds, 1))
 
 
-def is_url(location: str | os.PathLike[str]) -> bool:
-    return isinstance(location, str) and bool(_URL.match(location))
-
-
-def open_store(location: str | os.PathLike[str], options: ReadOptions | None = None) -> Store:
+def open_store(location: Location, options: ReadOptions | None = None) -> Store:
     """The store at `location` as of its last commit. Reads only metadata."""
     options = options or ReadOptions()
-    return store_in(_open_files(os.fspath(location), options), options)
+    return store_in(_open_files(resolved(location), options), options)
 
 
 def store_in(files: Files, options: ReadOptions) -> Store:
@@ -64,12 +58,8 @@ def store_in(files: Files, options: ReadOptions) -> Store:
 
 
 def _open_files(location: str, options: ReadOptions) -> Files:
-    if "\0" in location:
-        raise InvalidArgumentError("the store's path has a NUL character in it; check the path")
-    if location.startswith("file:///"):
-        location = urllib.parse.unquote(location.removeprefix("file://"))
     if not is_url(location):
-        root = Path(location).expanduser().absolute()
+        root = Path(location)
         return LocalFiles(root, direct=options.direct_io, retry_seconds=options.retry_seconds)
     files = ObjectFiles(location, options.retry_seconds)
     if options.disk_cache is None:

@@ -17,7 +17,7 @@ from actfeed_storage.format.spans import default_span_rows
 from actfeed_storage.write.assembly import Assembly
 from actfeed_storage.write.background import BackgroundWriter
 from actfeed_storage.write.committer import Committer
-from actfeed_storage.write.folder import FolderSink
+from actfeed_storage.write.destination import open_sink
 from actfeed_storage.write.items import COORDS, agreed_lengths, appended_item_ends
 from actfeed_storage.write.keeping import POLL_SECONDS, Keeper
 from actfeed_storage.write.pieces import LocalPieces, Outline, check_pieces, checked_cover, joined
@@ -56,7 +56,7 @@ class Appender:
         self, path: str | Path, mode: str, options: WriteOptions, team: Team = ALONE
     ) -> None:
         self.closed = False
-        self._sink = FolderSink(path)
+        self._sink = open_sink(path)
         self._where = self._sink.files.location
         self._team = team
         self._committer: Committer | None = None

@@ -13,7 +13,7 @@ from actfeed_storage.format.manifest import Manifest
 from actfeed_storage.format.places import read_places
 from actfeed_storage.write.background import BackgroundWriter
 from actfeed_storage.write.committer import Committer
-from actfeed_storage.write.folder import FolderSink
+from actfeed_storage.write.destination import open_sink
 from actfeed_storage.write.job import AnyJob, Job, JobReader, OpenJob, agreed, describe, differences
 from actfeed_storage.write.keeping import owes_rows
 from actfeed_storage.write.metadata import existing_manifest
@@ -40,7 +40,7 @@ def write_job(
     Every rank of `team` makes the same call. `progress` gets the rows done over all ranks, which
     is an estimate within a round, and the total as far as that is known.
     """
-    sink = FolderSink(path)
+    sink = open_sink(path)
     where, described = sink.files.location, agreed(team, lambda: describe(job, options))
     vet = partial(_refuse_another, where, job, described)
     schedule: CommitSchedule | None = None
@@ -89,7 +89,7 @@ def write_job(
 
 def has_rows_to_write(path: str | Path, job: Job, options: WriteOptions) -> bool:
     """False if `write_job`, without `overwrite`, would find the store finished or refuse it."""
-    existing, described = existing_manifest(FolderSink(path)), describe(job, options)
+    existing, described = existing_manifest(open_sink(path)), describe(job, options)
     if existing is None or not existing.commits:
         return True
     return existing.job == described and not _is_finished(existing, job, described)

@@ -17,6 +17,7 @@ from actfeed_storage.format.spans import (
     room_rows,
 )
 from actfeed_storage.io.durable import writing
+from actfeed_storage.io.locations import Location
 from actfeed_storage.write.committer import Committer
 from actfeed_storage.write.sink import Sink
 
@@ -106,10 +107,10 @@ def owes_rows(manifest: Manifest, places: Sequence[Place]) -> bool:
     return len(_servable(manifest, places)) < len(places)
 
 
-def keep_status(root: Path, manifest: Manifest) -> str:
+def keep_status(root: Location, manifest: Manifest) -> str:
     """The disk in use, the lead, and who waits for whom, in one line."""
     used = f"{format_size(disk_bytes(manifest))} of {format_size(manifest.keep)} on disk"
-    places, rows = read_places(root, manifest.id)[0], manifest.head.rows
+    places, rows = read_places(Path(root), manifest.id)[0], manifest.head.rows
     places = places if manifest.job else _servable(manifest, places)
     turn = next_turn(manifest, [place.row for place in places], range(rows, rows + 1), 1).rows
     if turn and turn.start < rows:

@@ -1,0 +1,65 @@
+"""Where a store lies: a path or a URL."""
+
+import os
+import re
+import urllib.parse
+from pathlib import Path
+
+from actfeed_proto.errors import InvalidArgumentError
+
+Location = str | os.PathLike[str]
+
+BUCKET_SCHEMES = ("s3", "gs", "az")
+
+_URL = re.compile(r"([a-z][a-z0-9+.-]{0,15})://", re.I | re.A)
+_BUCKET = re.compile(r"[\w.$-]+", re.A)
+
+
+def url_scheme(location: Location) -> str:
+    """In lower case, and empty for a path."""
+    found = isinstance(location, str) and _URL.match(location)
+    return found[1].lower() if found else ""
+
+
+def is_url(location: Location) -> bool:
+    return bool(url_scheme(location))
+
+
+def resolved(location: Location) -> str:
+    """A URL as it is, or an absolute path."""
+    text = os.fspath(location)
+    if "\0" in text:
+        raise InvalidArgumentError("the store's path has a NUL character in it; check the path")
+    if text.startswith("file:///"):
+        text = urllib.parse.unquote(text.removeprefix("file://"))
+    return text if is_url(text) else str(Path(text).expanduser().absolute())
+
+
+def bucket_parts(url: str) -> tuple[str, str, list[str]]:
+    """The scheme, the bucket, and the names that make up the path."""
+    scheme = url_scheme(url)
+    bucket, _, path = url.partition("://")[2].partition("/")
+    if not _BUCKET.fullmatch(bucket) or "?" in path:
+        raise InvalidArgumentError(  # The URL is left out, since it may hold a secret.
+            f"the store's URL must be {scheme}://BUCKET/PATH, with no credentials, port or "
+            "query; set credentials and endpoints in the environment"
+        )
+    return scheme, bucket, [name for name in path.split("/") if name]
+
+
+def writable(location: Location) -> str:
+    """The absolute path or the plain URL of a store to be written, or a refusal."""
+    text = os.fspath(location)
+    if not isinstance(location, str) and text.partition(":/")[0] in BUCKET_SCHEMES and ":/" in text:
+        raise InvalidArgumentError(
+            f"{text} looks like a URL that became a Path, which drops a slash; give it as a str"
+        )
+    if not is_url(text := resolved(text)):
+        return text
+    if url_scheme(text) not in BUCKET_SCHEMES:
+        raise InvalidArgumentError(
+            f"actfeed does not write to {url_scheme(text)}:// URLs; give a folder, s3://, gs:// "
+            "or az://, and publish the store from there"
+        )
+    scheme, bucket, names = bucket_parts(text)
+    return f"{scheme}://{'/'.join([bucket, *names])}"
