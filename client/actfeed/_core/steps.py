@@ -138,3 +138,13 @@ def source_of(feed: Steps[S]) -> S:
     """The batch source of a feed that is open in this process."""
     feed._reader.check_open()
     return feed._reader.source
+
+
+def first_epoch(feed: Steps[Any]) -> Iterator[tuple[Position, Any]]:
+    """Each batch of epoch 0 and its position, the partial one too. The feed does not move."""
+    epoch, position = source_of(feed).epoch, Position(0, 0)
+    while not (position := epoch.settled(position, False)).epoch:
+        with feed._reader.lock:
+            batch = feed._reader.batch_at(position)
+        yield position, batch
+        position = epoch.after(position, False)

@@ -218,7 +218,9 @@ class StoreSource(Source):
 
     def address_of(self, step: int) -> tuple[Position, pb.Mark | None]:
         """A step as a daemon knows it. It never waits for a writer, which may be waiting for it."""
-        position = self.epoch.batch_of(step, wait=False)
+        return self.address_at(self.epoch.batch_of(step, wait=False))
+
+    def address_at(self, position: Position) -> tuple[Position, pb.Mark | None]:
         if not self.follower:
             return position, None
         self.follower.spans_of(index := self.epoch.index(position))
