@@ -78,7 +78,17 @@ def text_around(
             "Mixture"
         )
     feed: Steps[Any] = source
-    batches = source_of(feed)
+    return served_text(source_of(feed), row_ids, before, after, tokenizer)
+
+
+def served_text(
+    batches: StoreSource | ZipSource | MixSource,
+    row_ids: Any,
+    before: int,
+    after: int,
+    tokenizer: Any,
+) -> list[Excerpt]:
+    """`text_around` for the batch source of a feed."""
     if not isinstance(batches, MixSource):
         return _around(_shared_tokens(batches, row_ids), row_ids, before, after, tokenizer)
     sources, ids = _mixture_rows(row_ids, len(batches.members))
