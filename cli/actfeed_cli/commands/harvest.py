@@ -159,7 +159,7 @@ class _KeepStatus:
             with contextlib.suppress(Error, OSError):  # The harvest itself reports any fault.
                 store = open_store(self._store)
                 if store.manifest and store.manifest.keep:
-                    self._text = keep_status(Path(store.files.location), store.manifest)
+                    self._text = keep_status(store.files.location, store.manifest)
             if self._text and now >= self._log_at and not sys.stderr.isatty():
                 self._log_at = now + _LOG_SECONDS
                 complain("note", self._text)

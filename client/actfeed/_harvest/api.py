@@ -28,7 +28,7 @@ from actfeed._hub import origin
 from actfeed._torch.team import current_team
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
-from actfeed_storage.io.durable import local_root
+from actfeed_storage.io.locations import writable
 from actfeed_storage.read.native import NativeStore
 from actfeed_storage.write.bulk import write_job
 from actfeed_storage.write.job import agreed, describe_open
@@ -124,7 +124,7 @@ def harvest(
     options = WriteOptions.of(
         dtype, allow_nonfinite, compression, chunk_rows, shard_rows, provenance, keep
     )
-    root = str(local_root(os.fspath(path)))
+    root = writable(path)
     paths = None if files is None else corpus.find_files(files)
     if samples is None and feature_axis is not None:
         no_effect("feature_axis", "a row of text holds all of its token's values")

@@ -12,7 +12,7 @@ from actfeed_storage.base.arguments import listing
 from actfeed_storage.format.manifest import Manifest
 from actfeed_storage.read.native import NativeStore
 from actfeed_storage.write.bulk import refuse_store
-from actfeed_storage.write.folder import FolderSink
+from actfeed_storage.write.destination import open_sink
 from actfeed_storage.write.job import describe_open, differences
 from actfeed_storage.write.metadata import existing_manifest
 from actfeed_storage.write.rows import WriteOptions
@@ -29,7 +29,7 @@ def hook_specs(hooks: Sequence[Hook]) -> dict[str, str]:
 
 def found_at(root: str, team: Team) -> NativeStore | None:
     """The store, if it has rows."""
-    sink = FolderSink(root)
+    sink = open_sink(root)
     manifest = on_rank_0(team, lambda: existing_manifest(sink))
     return NativeStore(sink.files, manifest) if manifest and manifest.commits else None
 
