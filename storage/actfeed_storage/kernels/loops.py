@@ -6,6 +6,15 @@ from actfeed_storage.kernels.reference.bits import Bits
 from actfeed_storage.kernels.reference.chunks import MAX_SPAN, Places, sorted_places
 from actfeed_storage.kernels.reference.gather import Rows
 from actfeed_storage.kernels.reference.permutations import TABLE_SIZE
+from actfeed_storage.kernels.reference.quantized import (
+    BITS,
+    GROUP,
+    LEAST,
+    SCALE_BYTES,
+    VALUE_TYPES,
+    Coding,
+    stored_bytes,
+)
 from actfeed_storage.kernels.reference.read import Chunks
 
 # An extension that is there and fails to load is an error, and not a reason to run slowly.
@@ -24,6 +33,7 @@ if COMPILED:
         permute_all,
         permute_some,
         place_rows,
+        quantize,
         rank_bits,
         read_chunks,
         select_bits,
@@ -34,17 +44,24 @@ else:
     from actfeed_storage.kernels.reference.chunks import place_rows
     from actfeed_storage.kernels.reference.gather import gather
     from actfeed_storage.kernels.reference.permutations import permute_all, permute_some
+    from actfeed_storage.kernels.reference.quantized import quantize
     from actfeed_storage.kernels.reference.read import new_queue, read_chunks
     from actfeed_storage.kernels.reference.runs import deal_runs, list_runs
     from actfeed_storage.kernels.reference.send import send
 
 __all__ = [
+    "BITS",
     "COMPILED",
+    "GROUP",
+    "LEAST",
     "MAX_SPAN",
+    "SCALE_BYTES",
     "TABLE_SIZE",
     "UNCOMPILED_NOTE",
+    "VALUE_TYPES",
     "Bits",
     "Chunks",
+    "Coding",
     "Places",
     "Rows",
     "deal_runs",
@@ -54,9 +71,11 @@ __all__ = [
     "permute_all",
     "permute_some",
     "place_rows",
+    "quantize",
     "rank_bits",
     "read_chunks",
     "select_bits",
     "send",
     "sorted_places",
+    "stored_bytes",
 ]

@@ -35,7 +35,7 @@ def test_both_write_the_rows_asked_for_and_nothing_else(
     rows = count + 5 * placed
     places = random.permutation(rows)[:count] if placed else None
     expected = noise(seed, rows, sum(widths) + gaps[1], offset=offsets[1])
-    expected[places if placed else ..., : sum(widths)] = np.hstack([t[s] for t, s in layers])
+    expected[places if placed else ..., : sum(widths)] = np.hstack([t[s] for t, s, _ in layers])
     for gather in native.gather, reference.gather:
         out = noise(seed, rows, sum(widths) + gaps[1], offset=offsets[1])
         gather(layers, out[:, : sum(widths)], places, streaming)
@@ -50,7 +50,9 @@ def test_rows_that_fill_whole_cache_lines_stream_to_the_same_places(widths, coun
     memory = np.frombuffer(mmap.mmap(-1, 12 * sum(widths)), np.uint8).reshape(12, -1)
     places = np.arange(count)[::-1] if placed else None
     native.gather(layers, memory[:count], places, True)
-    assert np.array_equal(memory[:count][:: 1 - 2 * placed], np.hstack([t[s] for t, s in layers]))
+    assert np.array_equal(
+        memory[:count][:: 1 - 2 * placed], np.hstack([t[s] for t, s, _ in layers])
+    )
     assert not memory[count:].any()
 
 

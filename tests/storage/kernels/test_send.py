@@ -58,7 +58,7 @@ def test_both_send_the_rows_asked_for_however_often_the_socket_fills(
         ]
         for widths, count in shapes
     ]
-    expected = b"".join(np.hstack([t[s] for t, s in layers]).tobytes() for layers in parts)
+    expected = b"".join(np.hstack([t[s] for t, s, _ in layers]).tobytes() for layers in parts)
     skip = int(skipped * len(expected))
     widest = max((sum(widths) for widths, _ in shapes), default=0)
     scratch = noise(seed, 1, widest + spare, offset=offset)[0]

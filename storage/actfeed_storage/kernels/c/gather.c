@@ -19,8 +19,6 @@ enum {
     NARROW_AHEAD = 32, /* More misses than the processor can have under way. */
 };
 
-#define INLINE static inline __attribute__((always_inline))
-
 /* One layer's part of a gather. Row `i` goes to row `places[i]` of `out`, or else to row `i`. */
 typedef struct {
     const char *table;
@@ -90,9 +88,23 @@ static __attribute__((target("avx2"))) void stream_with_avx2(Copy copy) {
 }
 #endif
 
+/* Streaming pays only if it writes each cache line whole. */
+static bool fills_lines(Copy copy) {
+    return ((uintptr_t)copy.out | copy.out_stride | copy.width) % LINE == 0;
+}
+
+static void copy_expanded(Copy copy, const Coding *coding, bool streaming) {
+    size_t ahead = 1 + PAGE / coding->stored_bytes;
+    streaming = streaming && fills_lines(copy);
+    for (size_t i = 0; i < copy.count; i++)
+        expand_row(coding, source(copy, i), source(copy, i + ahead), target(copy, i), streaming);
+#ifdef KERNELS_X86
+    if (streaming) _mm_sfence();
+#endif
+}
+
 static void copy_wide(Copy copy, bool streaming) {
-    /* Streaming pays only if it writes each cache line whole. */
-    if (streaming && ((uintptr_t)copy.out | copy.out_stride | copy.width) % LINE == 0) {
+    if (streaming && fills_lines(copy)) {
 #ifdef KERNELS_X86
         if (__builtin_cpu_supports("avx2")) {
             stream_with_avx2(copy);
@@ -120,9 +132,11 @@ static void copy_layers(const Stack *stack, size_t first, Copy copy, bool stream
         const Layer *layer = &stack->layers[at];
         copy.table = layer->table.data;
         copy.table_stride = layer->table.stride;
-        copy.width = layer->table.width;
+        copy.width = layer->width;
         copy.sources = layer->sources + first;
-        if (copy.width < LINE) {
+        if (layer->coding.bits) {
+            copy_expanded(copy, &layer->coding, streaming);
+        } else if (copy.width < LINE) {
             copy_narrow(copy);
         } else {
             copy_wide(copy, streaming);
@@ -135,30 +149,42 @@ void stack_copy(const Stack *stack, size_t first, size_t count, char *out) {
                 false);
 }
 
+static bool layer_open(Layer *layer, PyObject *fields, size_t *rows) {
+    PyObject *table, *sources, *coding;
+    if (!PyArg_Parse(fields, "(OOO)", &table, &sources, &coding) ||
+        !table_open(&layer->table, table, false) ||
+        !(layer->sources = indices_copy(sources, layer->table.rows, rows)))
+        return false;
+    layer->width = layer->table.width;
+    if (coding == Py_None) return true;
+    if (!coding_open(&layer->coding, coding)) return false;
+    layer->width = layer->coding.values * layer->coding.value_bytes;
+    if (layer->table.width == layer->coding.stored_bytes) return true;
+    PyErr_SetString(PyExc_ValueError, "the rows and their coding differ in shape");
+    return false;
+}
+
 bool stack_open(Stack *stack, PyObject *layers) {
     *stack = (Stack){0};
-    PyObject *pairs = PySequence_Tuple(layers);
-    if (!pairs) return false;
-    size_t depth = (size_t)PyTuple_Size(pairs);
+    PyObject *each = PySequence_Tuple(layers);
+    if (!each) return false;
+    size_t depth = (size_t)PyTuple_Size(each);
     if (!depth) {
         PyErr_SetString(PyExc_ValueError, "a stack needs a layer");
     } else if (!(stack->layers = PyMem_Calloc(depth, sizeof(Layer)))) {
         PyErr_NoMemory();
     }
     while (stack->depth < depth && !PyErr_Occurred()) {
-        PyObject *table, *sources, *pair = PyTuple_GetItem(pairs, (Py_ssize_t)stack->depth);
+        PyObject *fields = PyTuple_GetItem(each, (Py_ssize_t)stack->depth);
         Layer *layer = &stack->layers[stack->depth++];
         size_t rows;
-        if (!PyArg_Parse(pair, "(OO)", &table, &sources) ||
-            !table_open(&layer->table, table, false) ||
-            !(layer->sources = indices_copy(sources, layer->table.rows, &rows)))
-            break;
+        if (!layer_open(layer, fields, &rows)) break;
         if (stack->depth > 1 && rows != stack->rows)
             PyErr_SetString(PyExc_ValueError, "the layers of a stack differ in length");
         stack->rows = rows;
-        stack->width += layer->table.width;
+        stack->width += layer->width;
     }
-    Py_DECREF(pairs);
+    Py_DECREF(each);
     return !PyErr_Occurred();
 }
 
@@ -166,6 +192,7 @@ void stack_close(Stack *stack) {
     for (size_t at = 0; at < stack->depth; at++) {
         table_close(&stack->layers[at].table);
         PyMem_Free(stack->layers[at].sources);
+        coding_close(&stack->layers[at].coding);
     }
     PyMem_Free(stack->layers);
     *stack = (Stack){0};

@@ -19,6 +19,8 @@
 #define KERNELS_X86 1
 #endif
 
+#define INLINE static inline __attribute__((always_inline))
+
 static inline double now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
@@ -40,11 +42,32 @@ void table_close(Table *table); /* Also of a zeroed table, and of one that faile
 /* A copy of a flat int64 array, each of whose values is in `range(limit)`. Use PyMem_Free. */
 int64_t *indices_copy(PyObject *array, uint64_t limit, size_t *count);
 
+/* quantize.c and expand.c */
+
+typedef enum { FLOAT16, BFLOAT16, FLOAT32, FLOAT64 } ValueType;
+
+/* How an array's rows are quantised. A row has `values` values, and takes `stored_bytes`. */
+typedef struct {
+    int bits;
+    ValueType type;
+    Py_buffer centre;
+    size_t values, value_bytes, stored_bytes;
+} Coding;
+
+bool coding_open(Coding *coding, PyObject *fields);
+void coding_close(Coding *coding); /* Also of a zeroed coding, and of one that failed to open. */
+
+/* It asks for the stored row `later` meanwhile. Only whole cache lines may be `streaming`. */
+void expand_row(const Coding *coding, const char *from, const char *later, char *row,
+                bool streaming);
+
 /* gather.c */
 
 typedef struct {
     Table table;
     int64_t *sources;
+    Coding coding; /* It has no bits if the rows are copied as they are. */
+    size_t width;  /* Of a row as it is written. */
 } Layer;
 
 /* Layers of equal length. A row of the stack is that row of each layer, side by side. */
@@ -73,6 +96,7 @@ PyObject *kernel_permute_some(PyObject *module, PyObject *arguments);
 PyObject *kernel_deal_runs(PyObject *module, PyObject *arguments);
 PyObject *kernel_list_runs(PyObject *module, PyObject *arguments);
 PyObject *kernel_gather(PyObject *module, PyObject *arguments);
+PyObject *kernel_quantize(PyObject *module, PyObject *arguments);
 PyObject *kernel_new_queue(PyObject *module, PyObject *nothing);
 PyObject *kernel_read_chunks(PyObject *module, PyObject *arguments);
 PyObject *kernel_send(PyObject *module, PyObject *arguments);

@@ -11,6 +11,7 @@ static PyMethodDef functions[] = {
     {"deal_runs", kernel_deal_runs, METH_VARARGS, NULL},
     {"list_runs", kernel_list_runs, METH_VARARGS, NULL},
     {"gather", kernel_gather, METH_VARARGS, NULL},
+    {"quantize", kernel_quantize, METH_VARARGS, NULL},
     {"new_queue", kernel_new_queue, METH_NOARGS, NULL},
     {"read_chunks", kernel_read_chunks, METH_VARARGS, NULL},
     {"send", kernel_send, METH_VARARGS, NULL},

@@ -31,7 +31,7 @@ def send(
     for layers, (rows, width) in zip(parts, shapes, strict=True):
         for row in range(0, rows, step := len(scratch) // width) if width else ():
             piece, began = scratch[: min(step, rows - row) * width], time.monotonic()
-            own = [Rows(table, sources[row : row + step]) for table, sources in layers]
+            own = [each._replace(sources=each.sources[row : row + step]) for each in layers]
             gather(own, piece.reshape(-1, width))
             gathering += time.monotonic() - began
             piece, skip = piece[skip:], max(0, skip - len(piece))
@@ -46,10 +46,10 @@ def send(
 
 
 def _shape(layers: Sequence[Rows], scratch: Bytes) -> tuple[int, int]:
-    for table, sources in layers:
+    for table, sources, _ in layers:
         check_indices(sources, len(table))
-    if len({len(sources) for _, sources in layers}) != 1:
+    if len({len(layer.sources) for layer in layers}) != 1:
         raise ValueError("a stack needs a layer, and its layers must not differ in length")
-    if (width := sum(table.shape[1] for table, _ in layers)) > len(scratch):
+    if (width := sum(layer.width for layer in layers)) > len(scratch):
         raise ValueError("the scratch must hold any row")
     return len(layers[0].sources), width
