@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -73,7 +72,7 @@ def _following_facts(store: "Store") -> Facts:
         return {"span_rows": None, "keep": None, "dropped": []}
     keep = None
     if manifest.keep:
-        keep = {"bytes": manifest.keep, "status": keep_status(Path(store.files.location), manifest)}
+        keep = {"bytes": manifest.keep, "status": keep_status(store.files.location, manifest)}
     dropped = [[rows.start, rows.stop] for rows in manifest.dropped]
     return {"span_rows": default_span_rows(manifest), "keep": keep, "dropped": dropped}
 

@@ -11,7 +11,7 @@ import numpy as np
 from actfeed._remote.link import Link
 from actfeed._remote.parcels import output_arrays, receive_data
 from actfeed._remote.replicas import Replicas, Stop
-from actfeed_proto.errors import SubsetMissingError, UnavailableError
+from actfeed_proto.errors import MismatchError, SubsetMissingError, UnavailableError
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_proto.wire import FRAME_BYTES
 from actfeed_storage.base.dtypes import DTYPES, Array, Ids
@@ -59,6 +59,13 @@ class RemoteFeed:
     def row_bytes(self) -> int:
         outputs = self.info.outputs
         return sum(math.prod(info.row_shape) * DTYPES[info.dtype].itemsize for info in outputs)
+
+    def names(self) -> dict[str, tuple[str, ...]]:
+        """Of each column that has named values. A follower asks anew, since rows may bring more."""
+        info = RemoteFeed.open(self.replicas, self.spec, None).info if self.follows else self.info
+        if not info.HasField("names"):
+            raise MismatchError("the daemon is too old to know of named values; upgrade it")
+        return {column: tuple(each.names) for column, each in sorted(info.names.columns.items())}
 
     def of_rows(self) -> "RemoteFeed":
         """The same selection as a feed of rows, unless it leaves some items out.

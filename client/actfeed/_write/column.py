@@ -1,6 +1,7 @@
 """`actfeed.add_column`."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from actfeed._write.writer import exact_array
@@ -9,11 +10,19 @@ from actfeed_storage.write.rows import WriteOptions
 
 
 def add_column(
-    store: str | os.PathLike[str], name: str, values: Any, *, allow_nonfinite: bool = False
+    store: str | os.PathLike[str],
+    name: str,
+    values: Any,
+    *,
+    names: Sequence[str] | None = None,
+    allow_nonfinite: bool = False,
 ) -> None:
     """Add a column with one of `values` for each row of the store, all at once or not at all.
 
     No other array is rewritten, and running feeds and their saved states are not disturbed.
+    `values` may be text, or the places in `names` of their names.
     """
-    options = WriteOptions(allow_nonfinite=allow_nonfinite)
+    options = WriteOptions(
+        allow_nonfinite=allow_nonfinite, names={} if names is None else {name: names}
+    )
     write_column(os.fspath(store), name, exact_array(values, f"column {name!r}"), options)

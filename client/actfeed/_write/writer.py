@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import numbers
 import os
 import threading
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -50,6 +51,9 @@ class Writer:
             `Pieces`. Without one, this process writes alone, under `torchrun` too.
         keep: The most disk that the activations may take, in bytes or as text such as "200GiB".
             Rows that all followers have passed are dropped, and `append` waits for the slowest.
+        names: All the names of a column's values, such as `{"role": ["user", "assistant"]}`. Its
+            rows are then those names or their places in the list. A column of text that is not
+            declared here takes its names from the rows.
     """
 
     def __init__(
@@ -65,16 +69,22 @@ class Writer:
         provenance: Mapping[str, Any] | None = None,
         group: ProcessGroup | None = None,
         keep: int | str | None = None,
+        names: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         options = WriteOptions.of(
             dtype, allow_nonfinite, compression, chunk_rows, shard_rows, provenance, keep
         )
+        options = dataclasses.replace(options, names={} if names is None else names)
         self._path = os.fspath(path)
         team = ALONE if group is None else current_team(group)
         self._appender = Appender(self._path, mode, options, team)
         self._pid = os.getpid()
         self._mutex = threading.Lock()
         weakref.finalize(self, _commit_unclosed, self._appender, self._mutex, self._path, self._pid)
+
+    def __repr__(self) -> str:
+        state = "closed" if self._appender.closed else "open"
+        return f"<Writer of {self._path!r}: {self.num_rows:,} rows, {state}>"
 
     @property
     def num_rows(self) -> int:
@@ -135,7 +145,11 @@ class Writer:
 
 def exact_array(values: Any, what: str) -> Array:
     """`to_numpy`, which may not round an integer, as NumPy does in a list of mixed numbers."""
+    if isinstance(values, list | tuple) and values and isinstance(values[0], str):
+        return np.array(values, object)  # NumPy would pad each to the longest, and spell out a NaN.
     array = to_numpy(values, what)
+    if isinstance(values, list | tuple) and array.dtype.kind == "U":
+        return np.array(values, object)
     mixed = isinstance(values, list | tuple) and array.dtype == np.float64
     if mixed and (large := np.abs(array) >= 2**53).any():
         for value in np.array(values, object)[large]:

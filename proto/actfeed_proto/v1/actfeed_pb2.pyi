@@ -59,20 +59,40 @@ class DescribeStoreRequest(_message.Message):
     def __init__(self, store: _Optional[str] = ..., arrays: _Optional[_Iterable[str]] = ..., commit_at: _Optional[int] = ...) -> None: ...
 
 class StoreInfo(_message.Message):
-    __slots__ = ("rows", "items", "finished", "arrays", "provenance", "commits")
+    __slots__ = ("rows", "items", "finished", "arrays", "provenance", "commits", "names")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     ARRAYS_FIELD_NUMBER: _ClassVar[int]
     PROVENANCE_FIELD_NUMBER: _ClassVar[int]
     COMMITS_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
     rows: int
     items: int
     finished: bool
     arrays: _containers.RepeatedCompositeFieldContainer[ArrayInfo]
     provenance: str
     commits: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, rows: _Optional[int] = ..., items: _Optional[int] = ..., finished: bool = ..., arrays: _Optional[_Iterable[_Union[ArrayInfo, _Mapping]]] = ..., provenance: _Optional[str] = ..., commits: _Optional[_Iterable[int]] = ...) -> None: ...
+    names: Names
+    def __init__(self, rows: _Optional[int] = ..., items: _Optional[int] = ..., finished: bool = ..., arrays: _Optional[_Iterable[_Union[ArrayInfo, _Mapping]]] = ..., provenance: _Optional[str] = ..., commits: _Optional[_Iterable[int]] = ..., names: _Optional[_Union[Names, _Mapping]] = ...) -> None: ...
+
+class Names(_message.Message):
+    __slots__ = ("columns",)
+    class List(_message.Message):
+        __slots__ = ("names",)
+        NAMES_FIELD_NUMBER: _ClassVar[int]
+        names: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
+    class ColumnsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Names.List
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Names.List, _Mapping]] = ...) -> None: ...
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    columns: _containers.MessageMap[str, Names.List]
+    def __init__(self, columns: _Optional[_Mapping[str, Names.List]] = ...) -> None: ...
 
 class ArrayInfo(_message.Message):
     __slots__ = ("name", "dtype", "row_shape", "activation")
@@ -264,7 +284,7 @@ class Shuffle(_message.Message):
     def __init__(self, mode: _Optional[_Union[Shuffle.Mode, str]] = ..., window_rows: _Optional[int] = ..., block_rows: _Optional[int] = ..., lanes: _Optional[int] = ...) -> None: ...
 
 class FeedInfo(_message.Message):
-    __slots__ = ("spec", "outputs", "count", "rows", "selection", "order_version", "advice")
+    __slots__ = ("spec", "outputs", "count", "rows", "selection", "order_version", "advice", "names")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -272,6 +292,7 @@ class FeedInfo(_message.Message):
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     ORDER_VERSION_FIELD_NUMBER: _ClassVar[int]
     ADVICE_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
     spec: FeedSpec
     outputs: _containers.RepeatedCompositeFieldContainer[ArrayInfo]
     count: int
@@ -279,7 +300,8 @@ class FeedInfo(_message.Message):
     selection: str
     order_version: int
     advice: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, spec: _Optional[_Union[FeedSpec, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[ArrayInfo, _Mapping]]] = ..., count: _Optional[int] = ..., rows: _Optional[int] = ..., selection: _Optional[str] = ..., order_version: _Optional[int] = ..., advice: _Optional[_Iterable[str]] = ...) -> None: ...
+    names: Names
+    def __init__(self, spec: _Optional[_Union[FeedSpec, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[ArrayInfo, _Mapping]]] = ..., count: _Optional[int] = ..., rows: _Optional[int] = ..., selection: _Optional[str] = ..., order_version: _Optional[int] = ..., advice: _Optional[_Iterable[str]] = ..., names: _Optional[_Union[Names, _Mapping]] = ...) -> None: ...
 
 class StreamRequest(_message.Message):
     __slots__ = ("start", "credit")

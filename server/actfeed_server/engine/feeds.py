@@ -17,7 +17,13 @@ from actfeed_server.engine.uploads import Uploads
 from actfeed_server.memory.results import Progress, ResultCache, T
 from actfeed_storage.base.arguments import whole_number
 from actfeed_storage.derived.subsets import load_subset, subset_info
-from actfeed_storage.derived.where import kept_where, where_bytes, where_columns, where_key
+from actfeed_storage.derived.where import (
+    check_names,
+    kept_where,
+    where_bytes,
+    where_columns,
+    where_key,
+)
 from actfeed_storage.order import ORDER_VERSION
 from actfeed_storage.order.items import ItemOrder, Items, Order
 from actfeed_storage.order.rows import Listable, OrderSizes, Position, RowOrder
@@ -208,6 +214,8 @@ class _Selector:
         elif spec.subset_digest and not spec.by_item:
             selection = self._upload(rows, "row")
         if spec.where and rows:
+            if not spec.identity:  # A follower asks for its first span with its own pin and filter.
+                check_names(store, spec.where)
             # Another program's stores can share an identity, so name the columns' own files too.
             names = where_columns(store, spec.where)
             columns = map(store.cache_key, names)

@@ -12,6 +12,7 @@ from actfeed_server.engine.pinned import PinnedStore
 from actfeed_server.engine.spans import Pin, Selected, Span, StoreSpans
 from actfeed_server.engine.spec import Caller, FeedSpec, OnBehalf
 from actfeed_storage.base.arguments import whole_number
+from actfeed_storage.derived.where import unmet_name
 from actfeed_storage.io.files import close_idle_files
 from actfeed_storage.order.items import ItemOrder, Order
 from actfeed_storage.order.rows import WHOLE, Listable, Position, RowOrder, Share, Windows
@@ -94,6 +95,12 @@ class FollowedFeed(ResolvedFeed):
         return Position(
             whole_number("epoch", epoch, 0, 0), whole_number("batch", batch, first, last)
         )
+
+    def advice(self) -> list[str]:
+        """An error for a name that is yet to come would depend on when the follower was opened."""
+        unmet = self.spec.where and unmet_name(self.pinned.store, self.spec.where)
+        later = [f"{unmet}. The filter matches that name only if later rows bring it"]
+        return super().advice() + (later if unmet else [])
 
     def is_bridge(self, position: Position) -> bool:
         return self._inside_until(position.batch) <= position.batch

@@ -23,7 +23,7 @@ from actfeed_server.engine.watch import Watch
 from actfeed_server.memory.results import Progress, ResultCache, T
 from actfeed_storage.base.arguments import listing, whole_number
 from actfeed_storage.base.dtypes import is_float
-from actfeed_storage.derived.where import FilterPasses, median_columns, where_bytes, where_key
+from actfeed_storage.derived.where import FilterPasses, quantile_labels, where_bytes, where_key
 from actfeed_storage.format.manifest import MOST_ENDS, End, Manifest
 from actfeed_storage.format.spans import (
     default_span_rows,
@@ -212,17 +212,18 @@ class StoreSpans:
 
     def _medians(self, caller: Caller) -> tuple[tuple[str, int | float], ...]:
         store, where, given = self.pinned.store, self.spec.where, dict(self.follow.medians)
-        if not given and median_columns(store, where) and (span := self.first):
+        if not given and quantile_labels(store, where) and (span := self.first):
             rows = range(span.pin.rows)
 
             def found(progress: Progress, how: ScanOptions) -> _Value:
-                return _Value(FilterPasses(store, where, rows, progress, how).medians())
+                return _Value(FilterPasses(store, where, rows, progress, how).quantiles())
 
             key, peak = ("medians", where_key(store, where)), where_bytes(0, store, where)
             given = self._shared(span, key, "the filter", peak, self.pinned, found, caller).value  # type: ignore[assignment]
-        if sorted(given) != median_columns(store, where):
+        if sorted(given) != quantile_labels(store, where):
             raise MismatchError(
-                f"the state has the medians of {listing(given)}; give the same where as it had"
+                f"the state has the medians or quantiles of {listing(given)}; "
+                "give the same where as it had"
             )
         return tuple(sorted(given.items()))
 

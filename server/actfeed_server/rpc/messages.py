@@ -82,6 +82,7 @@ def store_info(store: Store, commit_at: int | None) -> pb.StoreInfo:
         if commit_at is None
         else store.commit_rows_at(commit_at),
         provenance=json.dumps(dict(store.provenance)),
+        names=_names(store),
     )
 
 
@@ -113,6 +114,7 @@ def feed_info(feed: ResolvedFeed) -> pb.FeedInfo:
         selection=feed.digest,
         order_version=ORDER_VERSION,
         advice=feed.advice(),
+        names=_names(feed.pinned.store),
     )
 
 
@@ -135,6 +137,10 @@ def frames(header: pb.Parcel, pieces: Iterable[Bytes]) -> Iterator[bytes]:
         for start in range(0, max(1, len(piece)), FRAME_BYTES):
             yield encode_reply(piece[start : start + FRAME_BYTES].data, first)
             first = None
+
+
+def _names(store: Store) -> pb.Names:
+    return pb.Names(columns={c: pb.Names.List(names=names) for c, names in store.names.items()})
 
 
 def _array_info(info: ArrayInfo) -> pb.ArrayInfo:

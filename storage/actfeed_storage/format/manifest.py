@@ -28,7 +28,16 @@ COMPRESSIONS = ("zstd", "blosc")
 MOST_ENDS = 64
 """The most `earlier_ends` that are remembered."""
 
-_OPTIONAL = ("pages", "span_rows", "keep", "dropped", "earlier_ends", "bookmark")
+_OPTIONAL = (
+    "pages",
+    "span_rows",
+    "keep",
+    "dropped",
+    "earlier_ends",
+    "bookmark",
+    "names",
+    "open_names",
+)
 
 
 class Commit(NamedTuple):
@@ -87,6 +96,10 @@ class Manifest:
     """The rows whose activations are not on disk, ascending."""
     earlier_ends: tuple[End, ...] = ()
     """The sizes at which the store was finished, before it was opened to grow."""
+    names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each column that has named values, what its codes 0, 1, ... stand for."""
+    open_names: tuple[str, ...] = ()
+    """Those columns whose names were not declared, so that later rows may bring more."""
 
     @property
     def head(self) -> Commit:
@@ -176,6 +189,8 @@ def _checked(fields: Mapping[str, Any]) -> Manifest:
         earlier_ends=tuple(
             End(_count(r, 1), _count(i, 0)) for r, i in fields.get("earlier_ends", ())
         ),
+        names={column: _texts(names) for column, names in fields.get("names", {}).items()},
+        open_names=_texts(fields.get("open_names", [])),
     )
     for array in arrays:
         if array.dtype not in DTYPES or manifest.shard_rows % array.chunk_rows:
@@ -193,6 +208,13 @@ def _page(commits: object, rows: object, items: object, name: str, checksum: obj
     if not name.isalnum():  # It becomes part of a file's name.
         raise ValueError(f"{name!r} is not a hash")
     return Page(_count(commits, 1), _count(rows, 0), _count(items, 0), name, _count(checksum, 0))
+
+
+def _texts(values: object) -> tuple[str, ...]:
+    if not isinstance(values, list):
+        raise ValueError("the names are not a list")
+    "".join(values).encode()  # This raises unless each is valid text.
+    return tuple(values)
 
 
 def _count(value: object, least: int) -> int:

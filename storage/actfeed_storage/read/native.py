@@ -34,6 +34,7 @@ class NativeStore(Store):
         self.window_rows = manifest.window_rows
         self.provenance = manifest.provenance
         self.finished = manifest.finished
+        self.names, self.open_names = manifest.names, manifest.open_names
         self._shapes = {name: (self.rows, *info.row_shape) for name, info in self.arrays.items()}
         self._views = {name: View(name, shape) for name, shape in self._shapes.items()}
 

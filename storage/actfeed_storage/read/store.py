@@ -65,6 +65,10 @@ class Store(ABC):
     """False while a writer has the store open, or after one died."""
     left_out: Mapping[str, str] = MappingProxyType({})
     """The arrays that are not in `arrays`, with the reason: another length, or unreadable."""
+    names: Mapping[str, tuple[str, ...]] = MappingProxyType({})
+    """For each column that has named values, what its codes stand for."""
+    open_names: Collection[str] = ()
+    """Those columns to which later rows may bring more names."""
 
     _shapes: Shapes
     """Of every array that can be read, whatever its length."""

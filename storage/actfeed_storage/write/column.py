@@ -13,11 +13,12 @@ from actfeed_storage.format.arrays import ArrayInfo, check_chunk_bytes
 from actfeed_storage.format.manifest import Manifest, check_array_name
 from actfeed_storage.write.background import BackgroundWriter
 from actfeed_storage.write.committer import Committer
-from actfeed_storage.write.folder import FolderSink
+from actfeed_storage.write.destination import open_sink
 from actfeed_storage.write.job import Job, JobReader, agreed, describe
 from actfeed_storage.write.metadata import existing_manifest
+from actfeed_storage.write.names import Codebook, Names, is_text, with_declared, with_found
 from actfeed_storage.write.rounds import Rounds
-from actfeed_storage.write.rows import WriteOptions, checked_array, checked_rows, chunked
+from actfeed_storage.write.rows import WriteOptions, checked_rows, chunked
 from actfeed_storage.write.schedule import Schedule
 from actfeed_storage.write.shards import Part
 from actfeed_storage.write.sums import new_sums
@@ -27,21 +28,27 @@ _STEP_ROWS = 1 << 20
 
 
 def write_column(path: str | Path, name: str, values: Array, options: WriteOptions) -> None:
-    sink = FolderSink(path)
+    sink = open_sink(path)
     manifest = extensible(sink.files.location, existing_manifest(sink), [name])
     if values.shape != (manifest.head.rows,):
         raise InvalidArgumentError(
             f"column {name!r} has shape {list(values.shape)}; "
             f"give one value for each of the store's {manifest.head.rows:,} rows"
         )
+    found = {}
+    if is_text(values) and name not in options.names:
+        book = Codebook(name)
+        values, found = book.codes(values), {name: book.names}
 
     def read(start: int, stop: int) -> Iterator[Mapping[str, Array]]:
         for at in range(start, stop, _STEP_ROWS):
-            yield {name: checked_array(name, values[at : min(stop, at + _STEP_ROWS)], options, at)}
+            yield checked_rows(
+                {name: values[at : min(stop, at + _STEP_ROWS)]}, Manifest(), options, at
+            )
 
     for _ in read(0, len(values)):  # A bad value is refused before the store is touched.
         pass
-    add_arrays(path, manifest, Job(len(values), {}, read), options)
+    add_arrays(path, manifest, Job(len(values), {}, read), options, found=found)
 
 
 def extensible(root: str, manifest: Manifest | None, names: list[str]) -> Manifest:
@@ -66,14 +73,17 @@ def add_arrays(
     options: WriteOptions,
     *,
     changes: Mapping[str, Any] | None = None,
+    found: Names | None = None,
     team: Team = ALONE,
     progress: Callable[[int, int], None] | None = None,
 ) -> None:
     """Add the arrays of `job` to the store that `checked` describes, with these `changes` to it.
 
+    `found` has the names of any columns that take theirs from the rows.
+
     The commit chain and the default shuffle stay as they are, and so do feeds' orders.
     """
-    sink = FolderSink(path)
+    sink = open_sink(path)
     root, schedule = sink.files.location, None
     agreed(team, lambda: describe(job, options))
 
@@ -90,11 +100,16 @@ def add_arrays(
             ArrayInfo(name, rows.dtype.name, rows.shape[1:], 1) for name, rows in first.items()
         )
         new = {info.name: chunked(manifest, info) for info in infos}
+        named = with_declared(with_found(Manifest(arrays=new), found or {}), options.names)
         stack.callback(committer.discard)
         for info in new.values():
             check_chunk_bytes(info.name, info.chunk_bytes)
             committer.create(info)
         committer.change(**changes or {})
+        committer.change(
+            names={**manifest.names, **named.names},
+            open_names=(*manifest.open_names, *named.open_names),
+        )
         manifest = dataclasses.replace(manifest, arrays=new, keep=0)
         schedule = stack.enter_context(closing(_AtOnce(committer, manifest)))
         return manifest, committer.token

@@ -14,6 +14,7 @@ from actfeed_proto.errors import InvalidArgumentError, MismatchError
 from actfeed_proto.spelling import option
 from actfeed_storage.base.dtypes import Array, Ids
 from actfeed_storage.format.manifest import Commit
+from actfeed_storage.write.names import Names
 from actfeed_storage.write.rows import WriteOptions, common_length
 from actfeed_storage.write.team import Team, together
 
@@ -24,6 +25,8 @@ class Note(NamedTuple):
     item_ends: Ids
     """The row after each item that ends in them."""
     bookmark: Mapping[str, Any] | None = None
+    names: Names | None = None
+    """For each column whose names the job finds as it goes, those that it has met up to there."""
 
 
 class OpenJob(ABC):
@@ -141,6 +144,9 @@ def _description(
         "item_boundaries": boundaries,
         **{name: getattr(options, name) for name in settings},
     }
+    if options.names:
+        names = json.dumps(options.names, sort_keys=True)
+        description["names"] = hashlib.sha256(names.encode()).hexdigest()[:32]
     try:
         return dict(json.loads(json.dumps(description, allow_nan=False)))
     except (TypeError, ValueError) as error:

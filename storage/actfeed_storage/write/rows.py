@@ -23,6 +23,14 @@ from actfeed_storage.format.spans import (
     room_rows,
     shard_bytes,
 )
+from actfeed_storage.write.names import (
+    Names,
+    as_codes,
+    check_codes,
+    checked_names,
+    is_text,
+    with_declared,
+)
 
 SHARD_BLOCKS = 2048
 _SMALL_SHARD_BLOCKS = 128
@@ -45,6 +53,8 @@ class WriteOptions:
     provenance: Mapping[str, Any] = field(default_factory=dict)
     keep: int | None = None
     """The most bytes of activations on disk. With None, a store keeps the limit that it has."""
+    names: Names = field(default_factory=dict)
+    """All the names of these columns' values, in the order of their codes."""
 
     @classmethod
     def of(
@@ -64,6 +74,7 @@ class WriteOptions:
         return cls(name, allow_nonfinite, *layout, provenance or {}, limit)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "names", checked_names(self.names))
         if self.dtype is not None:
             float_name(self.dtype)
         if self.compression not in (None, *COMPRESSIONS):
@@ -112,10 +123,10 @@ def checked_rows(
             f"got arrays {listing(map(str, arrays))}, but the store has "
             f"{listing(manifest.arrays)}; append to all of them together"
         )
-    checked = {
-        name: checked_array(check_array_name(name), values, options, first_row)
-        for name, values in arrays.items()
-    }
+    checked = {}
+    for name, values in arrays.items():
+        coded = _coded(check_array_name(name), values, manifest, options, first_row)
+        checked[name] = checked_array(name, coded, options, first_row)
     for name, info in manifest.arrays.items():
         values = checked[name]
         if values.shape[1:] != info.row_shape or values.dtype.name != info.dtype:
@@ -125,6 +136,19 @@ def checked_rows(
                 f"reshape or cast it first, or have activations cast with {option('dtype=')}"
             )
     return checked
+
+
+def _coded(
+    name: str, values: Array, manifest: Manifest, options: WriteOptions, first_row: int
+) -> Array:
+    """`values`, with any text turned into the codes of the column's names."""
+    names = options.names.get(name, manifest.names.get(name))
+    if names is not None and is_text(values):
+        return as_codes(name, values, names, manifest.arrays.get(name), first_row)
+    # A job that finds its names has more by now than the manifest that it began with.
+    if names is not None and name not in (*manifest.open_names, *options.names):
+        check_codes(name, values, names, first_row)
+    return values
 
 
 def with_layout(
@@ -150,6 +174,7 @@ def with_layout(
             break
         shard_rows //= 2
     manifest = _with_shards(manifest, infos, options, options.shard_rows or shard_rows)
+    manifest = with_declared(manifest, options.names)
     return with_keep(dataclasses.replace(manifest, span_rows=default_span_rows(manifest)), options)
 
 
@@ -220,6 +245,13 @@ def chunked(manifest: Manifest, info: ArrayInfo) -> ArrayInfo:
 def checked_array(name: str, values: Array, options: WriteOptions, first_row: int) -> Array:
     """`values` as contiguous rows of the type to be stored, or an error."""
     source = values.dtype.name
+    if is_text(values):
+        raise InvalidArgumentError(
+            f"array {name!r} is text, which only a column with named values takes, and only from "
+            f"a writer with no group and no Pieces; give integer codes, and {option('names=')}"
+        )
+    if name in options.names:
+        check_codes(name, values, options.names[name], first_row)
     if source not in DTYPES:
         raise InvalidArgumentError(
             f"array {name!r} has type {values.dtype}; use one of {', '.join(DTYPES)}"

@@ -13,6 +13,7 @@ from actfeed_storage.write.committer import Committer
 from actfeed_storage.write.items import check_written_coords
 from actfeed_storage.write.job import AnyJob, Note
 from actfeed_storage.write.keeping import Keeper
+from actfeed_storage.write.names import with_found
 from actfeed_storage.write.shards import Part, ShardWriter
 from actfeed_storage.write.sink import Sink
 from actfeed_storage.write.threads import TaskQueue
@@ -117,6 +118,8 @@ class CommitSchedule(Schedule):
             self._end(finished=False)
 
     def _count(self, note: Note) -> None:
+        if note.names:
+            self._committer.manifest = with_found(self._committer.manifest, note.names)
         self._new_ends.append(note.item_ends)
         self._items += len(note.item_ends)
         self._committer.hash_parts(self._items)

@@ -49,7 +49,7 @@ def test_its_digest_follows_its_values_and_outlasts_an_append(tmp_path):
         ("a", [1, 2], InvalidArgumentError, "each of the store's 3 rows"),
         ("a", np.ones((3, 2)), InvalidArgumentError, r"shape \[3, 2\]"),
         ("a", [1, 2, np.nan], InvalidArgumentError, "'a', row 2 holds NaN"),
-        ("a", ["x", "y", "z"], InvalidArgumentError, "has type <U1"),
+        ("a", ["x", "y", None], InvalidArgumentError, "None is not text"),
         ("../a", [1, 2, 3], InvalidArgumentError, "cannot name an array"),
         ("token", [1, 2, 3], StoreExistsError, "already has an array 'token'"),
     ],
@@ -59,6 +59,19 @@ def test_a_refused_column_leaves_the_store_as_it_was(tmp_path, name, values, err
     with pytest.raises(error, match=message):
         add_column(tmp_path, name, values)
     assert snapshot(tmp_path) == before
+
+
+def test_a_column_takes_text_or_codes_with_their_names(tmp_path):
+    write_store(tmp_path, 3)
+    add_column(tmp_path, "found", ["b", "a", "b"])
+    add_column(tmp_path, "declared", ["b", "a", "b"], names=["a", "b", "c"])
+    add_column(tmp_path, "coded", torch.tensor([1, 0, 1]), names=["no", "yes"])
+    store = open_store(tmp_path)
+    assert store.names == {"found": ("b", "a"), "declared": ("a", "b", "c"), "coded": ("no", "yes")}
+    assert store.open_names == ("found",)
+    assert [read(tmp_path, name).tolist() for name in store.names] == [[0, 1, 0], *[[1, 0, 1]] * 2]
+    with pytest.raises(InvalidArgumentError, match="row 2 is 2, but it has 2 names"):
+        add_column(tmp_path, "a", [0, 1, 2], names=["no", "yes"])
 
 
 def test_the_store_must_exist_and_be_free(tmp_path):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from actfeed_proto.errors import Error, InvalidArgumentError, LimitError, NotFoundError
 from actfeed_storage.base.dtypes import DTYPES
 from actfeed_storage.derived.where import evaluate_where, where_bytes, where_key
-from actfeed_storage.derived.where.median import median
+from actfeed_storage.derived.where.quantile import quantile
 from actfeed_storage.kernels.hashing import unit_hash
 from actfeed_storage.order.permutation import derive_key
 from actfeed_storage.read.opening import open_store
@@ -167,15 +167,36 @@ def test_the_median_is_exact_for_any_bits(dtype, count):
         for shifted in (values, np.sort(values)[: count // 3 + 1]):
             numbers = [float(v) if "float" in dtype else int(v) for v in shifted]
             expected = statistics.median([n for n in numbers if n == n] or [math.nan])
-            found = median(dtype, lambda rows=shifted: np.array_split(rows, 3))
+            found = quantile(dtype, 0.5, lambda rows=shifted: np.array_split(rows, 3))
             np.testing.assert_equal(float(found), float(expected))
 
 
 def test_the_median_of_close_or_large_or_no_values():
     close = -1 - np.arange(5) * 2.0**-52
-    assert median("float64", lambda: [close]) == close[2]
-    assert median("int64", lambda: [np.array([2**60 + 1, 0, 2**62])]) == 2**60 + 1
-    assert math.isnan(median("float16", lambda: [np.array([np.nan], "f2")]))
+    assert quantile("float64", 0.5, lambda: [close]) == close[2]
+    assert quantile("int64", 0.5, lambda: [np.array([2**60 + 1, 0, 2**62])]) == 2**60 + 1
+    assert math.isnan(quantile("float16", 0.5, lambda: [np.array([np.nan], "f2")]))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int64", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("level", [0, 0.01, 0.1, 1 / 3, 0.999, 1])
+def test_a_quantile_is_numpys(dtype, level):
+    values = np.random.default_rng(0).normal(30, 40, 1001).astype("i8" if "int" in dtype else "f8")
+    values = values.astype(DTYPES[dtype])
+    found = quantile(dtype, level, lambda: np.array_split(values, 3))
+    assert found == pytest.approx(np.quantile(values.astype("f8"), level), 1e-12)
+
+
+def test_quantiles_cut_off_exactly_their_share(long):
+    store, columns = long
+    kept = chosen(store, "quantile(norm, 0.1) <= norm <= quantile(norm, .95)", 1001)
+    assert kept == sorted(np.argsort(columns["norm"][:1001])[100:951])
+    assert where_key(store, "norm < median(norm)") == where_key(store, "norm < quantile(norm, .5)")
+
+
+def test_a_quantile_beside_infinity_is_not_nan(store):
+    assert chosen(store, "f16 == quantile(f16, 1)") == [4]
+    assert chosen(store, "f16 >= quantile(f16, 0.9)") == [4]
 
 
 @pytest.mark.parametrize("rows", [0, 1, 65_537, 300_007])
@@ -253,7 +274,10 @@ def test_memory_stays_within_the_stated_bound(long, where, rows):
         ("flag || flag", InvalidArgumentError, "write 'or'"),
         ("~flag", InvalidArgumentError, "write 'not'"),
         ("u8 = 3", InvalidArgumentError, "write '=='"),
-        ("u8 == 'the'", InvalidArgumentError, "columns hold numbers"),
+        ("u8 == 'the'", InvalidArgumentError, r"named values \(there are none"),
+        ("quantile(u8, 99) < 1", InvalidArgumentError, "write 0.99"),
+        ("quantile(u8) < 1", InvalidArgumentError, "expected ','"),
+        (" or ".join(f"quantile(u8, {n / 99}) > 1" for n in range(33)), LimitError, "32 medians"),
         ("nrom < 5", NotFoundError, "'nrom'.* columns are 'bf16', .*'row_id'.*backquotes"),
         ("x > 0", InvalidArgumentError, r"shape \[4\]"),
         ("u8", InvalidArgumentError, "compare it"),
@@ -284,6 +308,7 @@ def test_a_bad_filter_is_refused_with_a_remedy(store, where, error, message):
 
 
 FRAGMENTS = [*EDGES, "x", "row_id", "hash(", "median(", "abs(", "1e999", "0", "0.5", str(2**127)]
+FRAGMENTS += ["quantile(", "'a'", "'", "\\"]
 FRAGMENTS += ["and", "or", "not", "in", "True", "//", "==", "<=", *"()[],+-*/%<>`.\0\ud800\x1b²"]
 WELL_FORMED = "not flag or u8 in [ 1 , -2 ] and hash( i64 , 3 ) < abs( f16 / median( u64 ) - 1 )"
 

@@ -3,8 +3,11 @@
 from actfeed_storage.derived.where.cache import kept_where
 from actfeed_storage.derived.where.evaluate import (
     FilterPasses,
+    RowFilter,
+    check_names,
     evaluate_where,
-    median_columns,
+    quantile_labels,
+    unmet_name,
     where_bytes,
     where_columns,
     where_key,
@@ -12,9 +15,12 @@ from actfeed_storage.derived.where.evaluate import (
 
 __all__ = [
     "FilterPasses",
+    "RowFilter",
+    "check_names",
     "evaluate_where",
     "kept_where",
-    "median_columns",
+    "quantile_labels",
+    "unmet_name",
     "where_bytes",
     "where_columns",
     "where_key",

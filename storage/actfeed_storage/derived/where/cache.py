@@ -11,7 +11,7 @@ import os
 
 from actfeed_storage.base.user_cache import user_cache_folder
 from actfeed_storage.derived import kept
-from actfeed_storage.derived.where.evaluate import evaluate_where, where_columns, where_key
+from actfeed_storage.derived.where.evaluate import FilterPasses, where_columns, where_key
 from actfeed_storage.io.local_files import LocalFiles
 from actfeed_storage.order.selection import Selection, decode
 from actfeed_storage.read.scan import SERIAL, ScanOptions
@@ -30,10 +30,13 @@ def kept_where(
     progress: kept.Progress = lambda done, total: None,
     options: ScanOptions = SERIAL,
 ) -> Selection:
-    """As `evaluate_where`, in the same memory, but at no cost if any process has done that."""
+    """As `evaluate_where`, in the same memory, but at no cost if any process has done that.
+
+    It leaves `check_names` to the caller.
+    """
     folder = user_cache_folder(_FOLDER)
     if folder is None or (key := _key(store, expression, rows, progress)) is None:
-        return evaluate_where(store, expression, rows, progress, options)
+        return FilterPasses(store, expression, range(rows), progress, options).passing()
 
     def known() -> Selection | None:
         # No form takes more than a bit a row, and the daemon has reserved memory for no more.
@@ -46,7 +49,8 @@ def kept_where(
         return decode(data[:_FORM_BYTES].tobytes().decode().strip(), data[_FORM_BYTES:])
 
     def compute(advance: kept.Progress) -> Selection:
-        selection = evaluate_where(store.with_files_unopened(), expression, rows, advance, options)
+        fresh = store.with_files_unopened()
+        selection = FilterPasses(fresh, expression, range(rows), advance, options).passing()
         if key == _key(store, expression, rows, advance):
             form = selection.form.ljust(_FORM_BYTES).encode()
             kept.keep([folder], key, form, selection.payload().data)

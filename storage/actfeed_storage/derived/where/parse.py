@@ -1,21 +1,21 @@
 """Parses a filter into a small, typed tree. Precedence is Python's, and nothing is executed."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from actfeed_proto.errors import InvalidArgumentError, LimitError, NotFoundError
 from actfeed_storage.base.arguments import listing
 from actfeed_storage.base.dtypes import is_float
 from actfeed_storage.derived.where.tokens import Token, refusal, tokenize
 from actfeed_storage.format.arrays import ROW_ID, ArrayInfo
-from actfeed_storage.read.store import Store
 
 MAX_LENGTH = 65_536
 MAX_DEPTH = 50
 MAX_TERMS = 1000
 MAX_COLUMNS = 32
+MAX_QUANTILES = 32
 INTEGER_BITS = 128
 
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
@@ -27,6 +27,7 @@ _PRECEDENCE = {
     **dict.fromkeys(("+", "-"), _SUM),
     **dict.fromkeys(("*", "/", "//", "%"), _PRODUCT),
 }
+_FUNCTIONS = ("abs", "hash", "median", "quantile")
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
 
 Kind = Literal["bool", "int", "float"]
@@ -35,14 +36,17 @@ Number = int | float
 
 @dataclass(eq=False)
 class Node:
-    """An operator, a function, "column" or "number". Equal filters have equal `repr`s."""
+    """An operator, a function, "column" or "number". Equal filters have equal `repr`s.
+
+    A name is "text" only until its comparison has been parsed, and is then its code.
+    """
 
     op: str
     kind: Kind
     operands: tuple["Node", ...] = ()
     name: str = ""
     numbers: tuple[Number, ...] = ()
-    """A literal's value, a hash's seed, or the members of a list."""
+    """A literal's value, a hash's seed, a quantile's level, or the members of a list."""
     depth: int = field(init=False, repr=False)
     terms: int = field(init=False, repr=False)
 
@@ -58,16 +62,32 @@ class Node:
             yield from operand.walk()
 
 
-def parse(store: Store, expression: str) -> tuple[Node, list[ArrayInfo]]:
-    """The filter's tree, and the stored columns that it names."""
+class Schema(NamedTuple):
+    """What a filter may name. The fields are as in a `Store`."""
+
+    arrays: Mapping[str, ArrayInfo]
+    names: Mapping[str, Sequence[str]]
+    open_names: Collection[str]
+
+
+class Parsed(NamedTuple):
+    tree: Node
+    columns: list[ArrayInfo]
+    """The stored ones that it names."""
+    unmet: str
+    """Describes the first name that no row has had so far, though a later one may. Or empty."""
+
+
+def parse(schema: Schema, expression: str) -> Parsed:
     if not isinstance(expression, str) or not expression.strip():
         raise InvalidArgumentError(
             f"the filter is {'empty' if isinstance(expression, str) else 'not text'}; "
             "give a condition such as 'position > 0'"
         )
     _limit(len(expression), MAX_LENGTH, "characters")
-    parser = _Parser(store, expression)
-    return parser.whole(), [parser.columns[name] for name in sorted(parser.columns)]
+    parser = _Parser(schema, expression)
+    tree = parser.whole()
+    return Parsed(tree, [parser.columns[name] for name in sorted(parser.columns)], parser.unmet)
 
 
 def is_column(info: ArrayInfo) -> bool:
@@ -75,9 +95,13 @@ def is_column(info: ArrayInfo) -> bool:
 
 
 class _Parser:
-    def __init__(self, store: Store, expression: str) -> None:
+    def __init__(self, schema: Schema, expression: str) -> None:
         self.columns: dict[str, ArrayInfo] = {}
-        self._store = store
+        self.unmet = ""
+        self._schema = schema
+        self._texts: dict[Node, Token] = {}
+        self._codes: dict[str, dict[str, int]] = {}
+        self._quantiles: set[tuple[str, Number]] = set()
         self._text = expression
         self._tokens = tokenize(expression)
         self._next = next(self._tokens)
@@ -88,6 +112,8 @@ class _Parser:
         tree = self._expression(_OR)
         if self._next.kind != "end":
             raise self._unexpected("an operator")
+        if text := next((node for node in tree.walk() if node in self._texts), None):
+            raise self._misplaced(self._texts[text])
         return self._checked_condition(tree, first)
 
     def _expression(self, least: int) -> Node:
@@ -117,17 +143,48 @@ class _Parser:
             op = self._take().text
             if op in COMPARISONS:
                 right = self._expression(_SUM)
-                links.append(Node(op, "bool", (left, right)))
+                links.append(self._comparison(op, left, right))
                 left = right
                 _limit(len(links), MAX_TERMS, "terms")
                 continue
             if op == "not":
                 self._expect("in")
-            member = Node("in", "bool", (left,), numbers=self._list())
+            member = Node("in", "bool", (left,), numbers=self._list(left))
             links.append(Node("not", "bool", (member,)) if op == "not" else member)
             if self._precedence() >= _COMPARE:
                 raise self._unexpected("'and' or 'or' after a list")
         return links[0] if len(links) == 1 else Node("and", "bool", tuple(links))
+
+    def _comparison(self, op: str, left: Node, right: Node) -> Node:
+        for column, text in ((left, right), (right, left)):
+            if op in ("==", "!=") and text in self._texts:
+                codes = self._coded(column, self._texts[text])
+                member = Node("in", "bool", (column,), numbers=codes)
+                return member if op == "==" else Node("not", "bool", (member,))
+        return Node(op, "bool", (left, right))
+
+    def _coded(self, column: Node, text: Token) -> tuple[int, ...]:
+        """The code of that name, or none if a later row may be the first to have it."""
+        names = self._schema.names.get(column.name) if column.op == "column" else None
+        if names is None:
+            raise self._misplaced(text)
+        if column.name not in self._codes:
+            self._codes[column.name] = {name: code for code, name in enumerate(names)}
+        if text.text in (codes := self._codes[column.name]):
+            return (codes[text.text],)
+        fault = f"column {column.name!r} has no value named {text.text[:200]!r}"
+        if column.name not in self._schema.open_names:
+            raise NotFoundError(f"{fault}; its names are {listing(names)}")
+        self.unmet = self.unmet or f"{fault} so far; its names are {listing(names)}"
+        return ()
+
+    def _misplaced(self, text: Token) -> InvalidArgumentError:
+        named = listing(self._schema.names) if self._schema.names else "there are none here"
+        return self._refusal(
+            text,
+            f"text goes only with ==, != or in, beside a column that has named values ({named}); "
+            "if this is a column's own name, put it in `backquotes`",
+        )
 
     def _arithmetic(self, left: Node, level: int) -> Node:
         sign = self._take()
@@ -149,6 +206,10 @@ class _Parser:
             inner = self._expression(_OR)
             self._expect(")")
             return inner
+        if token.kind == "text":
+            text = Node("text", "int")
+            self._texts[text] = self._take()
+            return text
         if token.kind in ("name", "quoted"):
             self._take()
             is_call = token.kind == "name" and self._accept("(")
@@ -159,18 +220,23 @@ class _Parser:
         return Node("number", "int" if isinstance(value, int) else "float", numbers=(value,))
 
     def _call(self, function: Token) -> Node:
-        if function.text not in ("abs", "hash", "median"):
+        if function.text not in _FUNCTIONS:
+            known = f"{', '.join(_FUNCTIONS[:-1])} or {_FUNCTIONS[-1]}"
             raise self._refusal(
-                function, f"there is no function {function.text[:50]!r}; use abs, hash or median"
+                function, f"there is no function {function.text[:50]!r}; use {known}"
             )
         first = self._next
         argument = self._expression(_OR)
         if function.text == "abs":
             node = _numeric("abs", argument)
-        elif function.text == "median":
+        elif function.text != "hash":
             if argument.op != "column" or argument.name == ROW_ID:
-                raise self._refusal(first, "median takes a stored column; give just its name")
-            node = Node("median", "float", name=argument.name)
+                fault = f"{function.text} takes a stored column; give just its name"
+                raise self._refusal(first, fault)
+            level = 0.5 if function.text == "median" else self._level()
+            node = Node("quantile", "float", name=argument.name, numbers=(level,))
+            self._quantiles.add((argument.name, level))
+            _limit(len(self._quantiles), MAX_QUANTILES, "medians and quantiles")
         else:
             seed = self._signed("a whole number as the seed") if self._accept(",") else 0
             if argument.kind == "float" or isinstance(seed, float):
@@ -179,19 +245,28 @@ class _Parser:
         self._expect(")")
         return node
 
+    def _level(self) -> float:
+        self._expect(",")
+        token = self._next
+        if not 0 <= (level := self._signed("a number from 0 to 1")) <= 1:
+            raise self._refusal(token, "a quantile lies from 0 to 1; write 0.99 for 99%")
+        return float(level)
+
     def _column(self, name: str) -> Node:
         if name == ROW_ID:
             return Node("column", "int", name=name)
-        info = self._store.arrays.get(name)
+        info = self._schema.arrays.get(name)
         if info is None or not is_column(info):
-            names = [array.name for array in self._store.arrays.values() if is_column(array)]
+            names = [array.name for array in self._schema.arrays.values() if is_column(array)]
             remedy = f"the columns are {listing([*names, ROW_ID])}"
             if info:
                 raise InvalidArgumentError(
                     f"the filter names {name!r}, whose rows have shape {list(info.row_shape)}, "
                     f"but it needs one number a row; {remedy}"
                 )
-            if not all(letter.isalnum() for letter in "".join(names) if letter not in "._"):
+            if any(name in named for named in self._schema.names.values()):
+                remedy += f" (put a value's name in quotes, as in {name[:200]!r})"
+            elif not all(letter.isalnum() for letter in "".join(names) if letter not in "._"):
                 remedy += " (put a name with spaces or signs in `backquotes`)"
             raise NotFoundError(f"the filter names {name[:200]!r}, which the store lacks; {remedy}")
         self.columns[name] = info
@@ -200,12 +275,15 @@ class _Parser:
             return Node("column", "bool", name=name)
         return Node("column", "float" if is_float(info.dtype) else "int", name=name)
 
-    def _list(self) -> tuple[Number, ...]:
+    def _list(self, tested: Node) -> tuple[Number, ...]:
         if self._next.kind != "symbol" or self._next.text not in _CLOSING:
             raise self._unexpected("a list such as [1, 2]")
-        closing, members = _CLOSING[self._take().text], set()
+        closing, members = _CLOSING[self._take().text], set[Number]()
         while not self._accept(closing):
-            members.add(self._signed(f"a number or {closing!r}"))
+            if self._next.kind == "text":
+                members.update(self._coded(tested, self._take()))
+            else:
+                members.add(self._signed(f"a number or {closing!r}"))
             if not self._accept(","):
                 self._expect(closing)
                 break
@@ -233,6 +311,8 @@ class _Parser:
         return self._checked_condition(self._expression(least), first)
 
     def _checked_condition(self, node: Node, first: Token) -> Node:
+        if node in self._texts:
+            raise self._misplaced(self._texts[node])
         if node.kind != "bool":
             raise self._refusal(
                 first, "this is a number where a condition is needed; compare it, as in 'x != 0'"

@@ -1,7 +1,8 @@
-"""A column's exact median in fixed memory: each pass over it settles 16 more bits."""
+"""A column's exact quantile in fixed memory: each pass over it settles 16 more bits."""
 
 import math
 from collections.abc import Callable, Iterable
+from fractions import Fraction
 
 import numpy as np
 
@@ -11,15 +12,18 @@ from actfeed_storage.derived.where.parse import Number
 _DIGIT_BITS = 16
 
 
-def median_passes(dtype: str) -> int:
+def quantile_passes(dtype: str) -> int:
     return -(-8 * DTYPES[dtype].itemsize // _DIGIT_BITS)
 
 
-def median(dtype: str, scan: Callable[[], Iterable[Array]]) -> Number:
-    """Of the values that `scan` yields, NaNs aside. NaN if there are none."""
+def quantile(dtype: str, level: Number, scan: Callable[[], Iterable[Array]]) -> Number:
+    """Of the values that `scan` yields, NaNs aside. NaN if there are none.
+
+    Between two values it is interpolated linearly, as NumPy does by default.
+    """
     width = 8 * DTYPES[dtype].itemsize
     digit_bits = min(width, _DIGIT_BITS)
-    # For the two middle values: the leading bits known so far, and the rank among their sharers.
+    # For the values on either side: the leading bits known so far, and the rank among sharers.
     targets = [(0, 0), (0, 0)]
     for known in range(0, width, digit_bits):
         counts = {prefix: np.zeros(1 << digit_bits, np.int64) for prefix, _ in targets}
@@ -30,20 +34,22 @@ def median(dtype: str, scan: Callable[[], Iterable[Array]]) -> Number:
         if not known:
             if not (total := int(counts[0].sum())):
                 return math.nan
-            targets = [(0, (total - 1) // 2), (0, total // 2)]
+            exact = (total - 1) * Fraction(repr(level))  # So that 0.1 is a tenth.
+            targets = [(0, math.floor(exact)), (0, math.ceil(exact))]
         for index, (prefix, rank) in enumerate(targets):
             digits = _ascending_digits(dtype, prefix, known, digit_bits)
             through = np.cumsum(counts[prefix][digits])
             place = int(np.searchsorted(through, rank, side="right"))
             before = int(through[place - 1]) if place else 0
             targets[index] = (prefix << digit_bits | int(digits[place]), rank - before)
-    middle = np.array([bits for bits, _ in targets], f"u{width // 8}").view(DTYPES[dtype])
-    if is_float(dtype):
-        low, high = map(float, middle)
-        return low / 2 + high / 2 if math.isinf(low + high) else (low + high) / 2
-    twice = int(middle[0]) + int(middle[1])
+    sides = np.array([bits for bits, _ in targets], f"u{width // 8}").view(DTYPES[dtype])
+    low, high = map(float if is_float(dtype) else int, sides)
+    if math.isinf(low) or math.isinf(high):
+        return low + high
+    value = Fraction(low) + (Fraction(high) - Fraction(low)) * (exact % 1)
     # A float would round a large integer.
-    return twice // 2 if abs(twice) > 1 << 54 and twice % 2 == 0 else twice / 2
+    is_large = not is_float(dtype) and value.denominator == 1 and abs(value) > 1 << 53
+    return int(value) if is_large else float(value)
 
 
 def _count_digits(words: Array, known: int, digit_bits: int, counts: dict[int, Ids]) -> None:
