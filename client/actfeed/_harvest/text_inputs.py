@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from actfeed._core.arguments import no_effect
-from actfeed._harvest import corpus
 from actfeed._harvest.batchers import TextBatcher
+from actfeed._harvest.corpus import Corpus, FileRecords, ObjectRecords
 from actfeed._harvest.hooks import Hook
 from actfeed._harvest.job import Target
 from actfeed._harvest.loading import Loaded
@@ -34,22 +34,21 @@ class TextInputs:
         settings: Settings,
     ) -> None:
         self._model, self._tokenizer, self._settings = model, tokenizer, settings
-        self._paths, self._documents = paths, documents
+        self._paths = paths
+        records = (
+            ObjectRecords(documents) if paths is None else FileRecords(paths, settings.encoding)
+        )
+        self._corpus = Corpus(records, settings.field)
         self._splitter = Splitter(model, tokenizer.value, settings)
-        self._used: set[str] = set()
         self.key = self._splitter.facts
 
     def job(
         self, target: Target, key: Mapping[str, Any], hooks: Sequence[Hook], team: Team
     ) -> TextJob:
         settings, splitter = self._settings, self._splitter
-        if self._paths is None:
-            texts = corpus.read_objects(self._documents, settings, self._used)
-            size = CorpusSize(documents=corpus.count_documents(self._documents))
-        else:
-            texts = corpus.read_files(self._paths, settings, self._used)
-            size = CorpusSize(characters=corpus.plain_bytes(self._paths))
-        stream = TokenStream(texts, splitter, settings, team)
+        records = self._corpus.records
+        size = CorpusSize(documents=records.length, characters=records.plain_bytes)
+        stream = TokenStream(self._corpus, splitter, settings, team)
         batcher = TextBatcher(self._model, hooks, splitter.special, settings.batch_size)
         return TextJob(target, key, settings, stream, batcher, size, self._tokenizer.value, team)
 
@@ -69,7 +68,7 @@ class TextInputs:
         return known
 
     def note_unused(self) -> None:
-        if self._settings.field is not None and "field" not in self._used:
+        if self._settings.field is not None and "field" not in self._corpus.used:
             no_effect("field", "the documents are not records with fields")
-        if self._settings.encoding is not None and "encoding" not in self._used:
+        if self._settings.encoding is not None and "encoding" not in self._corpus.used:
             no_effect("encoding", "it is only for text files that have no byte-order mark")

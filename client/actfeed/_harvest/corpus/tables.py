@@ -1,0 +1,99 @@
+"""Reads CSV, Parquet and Arrow files with pyarrow, a batch of rows at a time."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from actfeed._core.arguments import warn
+from actfeed._harvest.corpus.lines import open_bytes, read_lines
+from actfeed._harvest.corpus.records import Choose
+from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.spelling import option
+from actfeed_storage.base.extras import import_extra
+from actfeed_storage.tools.importers.arrow import arrow_batches
+
+_CSV_BLOCK_BYTES = 16 << 20  # pyarrow cannot read a row that is longer than its block.
+
+
+def row_of(batch: Any, row: int) -> dict[str, Any]:
+    return {name: batch.column(at)[row].as_py() for at, name in enumerate(batch.schema.names)}
+
+
+def count_parquet(path: Path) -> int:
+    with _reading(path, "Parquet"):
+        return int(import_extra("pyarrow.parquet", "datasets").read_metadata(path).num_rows)
+
+
+def read_parquet(path: Path, choose: Choose) -> Iterator[Any]:
+    parquet = import_extra("pyarrow.parquet", "datasets")
+    with _reading(path, "Parquet"), parquet.ParquetFile(path) as file:
+        yield from file.iter_batches(256, columns=choose(file.schema_arrow.names, str(path)))
+
+
+def read_arrow(path: Path, choose: Choose) -> Iterator[Any]:
+    with _reading(path, "Arrow"):
+        for batch in arrow_batches(path):
+            yield batch.select(choose(batch.schema.names, str(path)))
+
+
+def read_csv(
+    path: Path, choose: Choose, tabs: bool, given: str | None, used: set[str]
+) -> Iterator[Any]:
+    """Every cell is read as text, so that a document such as "NA" or "007" stays as it is."""
+    arrow, csv, compute = (
+        import_extra(f"pyarrow{module}", "datasets") for module in ("", ".csv", ".compute")
+    )
+    number, header = next(read_lines(path, given, used), (0, ""))
+    if not header:
+        return
+    # Where a comma is the decimal mark, spreadsheets separate with semicolons.
+    delimiter = "\t" if tabs else max(",;\t|", key=header.count)
+    parsing = csv.ParseOptions(
+        delimiter=delimiter,
+        newlines_in_values=True,
+        invalid_row_handler=lambda row: "error" if row.text.strip().strip("\x1a") else "skip",
+    )
+    remedy = (
+        "give each row the cells that the first line names, and quote those that hold a "
+        f"{delimiter!r}; name an encoding other than UTF-8 with {option('encoding=')}"
+    )
+    with _reading(path, "a table", remedy), open_bytes(path, given, used) as (binary, encoding):
+        names = csv.read_csv(io.BytesIO(f"{header}\n".encode()), parse_options=parsing).column_names
+        names = [name.strip() for name in names]
+        wanted = choose(names, str(path))
+        if twice := [name for name in wanted if names.count(name) > 1]:
+            raise InvalidArgumentError(f"{path} has two columns named {twice[0]!r}; rename one")
+        reading = csv.ReadOptions(
+            use_threads=False,
+            block_size=_CSV_BLOCK_BYTES,
+            skip_rows=number,
+            column_names=names,
+            encoding=encoding,
+        )
+        as_text = csv.ConvertOptions(
+            column_types=dict.fromkeys(wanted, arrow.string()), include_columns=wanted
+        )
+        doubtful = delimiter == "\t"
+        for batch in csv.open_csv(binary, reading, parsing, as_text):
+            # Many programs write TSV without quoting, and then a stray quote swallows rows.
+            if doubtful and any(
+                compute.any(compute.match_substring_regex(column, r"\n.*\t")).as_py()
+                for column in batch.columns
+            ):
+                doubtful = False
+                warn(
+                    f"a cell of {path} starts with a quote and runs over what look like further "
+                    "rows; if the file's quotes are plain text, convert it to .jsonl"
+                )
+            yield batch
+
+
+@contextmanager
+def _reading(path: Path, kind: str, remedy: str = "check the file") -> Iterator[None]:
+    arrow = import_extra("pyarrow", "datasets")
+    try:
+        yield
+    except (OSError, UnicodeError, arrow.ArrowException) as error:
+        raise InvalidArgumentError(f"cannot read {path} as {kind} ({error}); {remedy}") from error
