@@ -10,7 +10,7 @@ from actfeed_cli.terminal import complain, printable, progress_bar
 if TYPE_CHECKING:
     from actfeed_storage.tools.importers.task import Task
 
-Destination = Annotated[str, typer.Argument(metavar="DST", help="The folder of the new store.")]
+Destination = Annotated[str, typer.Argument(metavar="DST", help="The new store's folder or URL.")]
 
 
 def start_task(
@@ -25,7 +25,7 @@ def start_task(
 ) -> "Task":
     """Under torchrun this joins the other ranks, and only rank 0 reports."""
     from actfeed._torch.team import current_team
-    from actfeed_storage.io.durable import local_root
+    from actfeed_storage.io.locations import writable
     from actfeed_storage.tools.importers.task import Task
     from actfeed_storage.write.rows import WriteOptions
 
@@ -36,7 +36,7 @@ def start_task(
         chunk_rows=chunk_rows,
         shard_rows=shard_rows,
     )
-    root, team = local_root(destination), current_team()
+    root, team = writable(destination), current_team()
     stage = functools.partial(progress_bar, hidden=team.rank > 0)
     return Task(
         root,

@@ -33,7 +33,8 @@ def command(
     scratch: Annotated[
         Path | None,
         typer.Option(
-            metavar="FOLDER", help="Where the shuffle keeps its files. Default: beside DST."
+            metavar="FOLDER",
+            help="Where the shuffle keeps its files. Default: beside DST, or here if DST is a URL.",
         ),
     ] = None,
     missing_chunks: options.MissingChunks = options.Absent.ERROR,

@@ -10,7 +10,7 @@ from actfeed_proto.errors import InvalidArgumentError
 
 
 def command(
-    store: Annotated[str, typer.Argument(metavar="STORE", help="The store's folder.")],
+    store: Annotated[str, typer.Argument(metavar="STORE", help="The store's folder or URL.")],
     name: Annotated[str, typer.Argument(metavar="NAME", help="What feeds will pass as subset=.")],
     where: Annotated[
         str | None, typer.Option(help="The filter, such as 'position > 0 and not special'.")

@@ -1,7 +1,6 @@
 """The calls with which a follower finds its spans, and tells the writer where it is."""
 
 import re
-from pathlib import Path
 
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.v1 import actfeed_pb2 as pb
@@ -14,7 +13,6 @@ from actfeed_server.rpc.messages import feed_spec, origin
 from actfeed_storage.format.manifest import Manifest
 from actfeed_storage.format.places import PLACES, Place, record_place
 from actfeed_storage.format.spans import lead_rows
-from actfeed_storage.io.local_files import LocalFiles
 from actfeed_storage.read.store import Store
 
 _MOST_NAME = 100
@@ -63,9 +61,9 @@ def _record(store: Store, manifest: Manifest, request: pb.Place) -> str:
     name = f"{request.run[:_MOST_NAME]!r} " * bool(request.run) + _plain(request.who)
     place = Place(manifest.id, name, request.row, request.lease_seconds, request.closed)
     try:
-        if not isinstance(store.files, LocalFiles):
-            raise OSError("object storage is read-only")
-        record_place(Path(store.files.location), request.follower, place)
+        if not store.files.is_writable:
+            raise OSError("the store can only be read from there")
+        record_place(store.files.location, request.follower, place)
     except OSError as error:
         return (
             f"this follower cannot record its place in {store.files.name(PLACES)} "

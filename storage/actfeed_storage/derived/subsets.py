@@ -8,9 +8,8 @@ In its `files` folder each selection lies under its digest, so a name is never p
 import dataclasses
 import fcntl
 import json
-import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,9 +27,11 @@ from actfeed_storage.base.arguments import listing
 from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.format.layout import Layout
 from actfeed_storage.format.manifest import GROUP, METADATA, PRIVATE_GROUP
-from actfeed_storage.io.durable import PARTIAL, local_root, make_folder, replace_file, replace_json
+from actfeed_storage.io.durable import PARTIAL, make_folder, replace_file
+from actfeed_storage.io.locations import Location, is_url
+from actfeed_storage.io.object_writes import WritableObjects
 from actfeed_storage.order.selection import Selection, decode
-from actfeed_storage.read.opening import open_store
+from actfeed_storage.read.opening import ReadOptions, open_store
 from actfeed_storage.read.scan import SERIAL, ScanOptions, scan_file
 from actfeed_storage.read.store import Store
 
@@ -54,6 +55,9 @@ class SubsetInfo:
     form: str
     identity: str
     """Of those `store_rows` rows."""
+
+
+_Index = dict[str, SubsetInfo]
 
 
 def list_subsets(store: Store) -> list[SubsetInfo]:
@@ -96,14 +100,11 @@ def check_new_subset(store: Store, name: str, *, overwrite: bool = False) -> Non
             "spaces"
         )
     if not overwrite and name in _read_index(store):
-        raise StoreExistsError(
-            f"{store.files.location} already has a subset {name!r}; "
-            "choose another name, or replace it with --overwrite"
-        )
+        raise _taken(store, name)
 
 
 def save_subset(
-    path: str | os.PathLike[str],
+    path: Location,
     name: str,
     selection: Selection,
     *,
@@ -112,7 +113,7 @@ def save_subset(
     source: Store | None = None,
 ) -> SubsetInfo:
     """Keep `selection` as `name`. `source` is the store as it stood when the rows were chosen."""
-    store = open_store(local_root(os.fspath(path)))
+    store = open_store(path)
     source = source or store
     check_new_subset(store, name, overwrite=overwrite)
     if not selection.count or selection.end > source.rows:
@@ -133,28 +134,42 @@ def save_subset(
     )
     if not _fits(store, info):
         raise MismatchError(f"{path} was overwritten while its rows were being chosen; try again")
-    with _editing(store) as index:
-        check_new_subset(store, name, overwrite=overwrite)
-        replace_file(_root(store) / _FILES / info.digest, selection.payload().tobytes())
+
+    def add(index: _Index) -> None:
+        if not overwrite and name in index:
+            raise _taken(store, name)
         index[name] = info
+
+    _edit(store, add, {info.digest: selection.payload().tobytes()})
     return info
 
 
-def delete_subset(path: str | os.PathLike[str], name: str) -> None:
-    store = open_store(local_root(os.fspath(path)))
+def delete_subset(path: Location, name: str) -> None:
+    store = open_store(path)
     if name not in _read_index(store):
         raise _not_found(store, name)
-    with _editing(store) as index:
-        index.pop(name, None)
+    _edit(store, lambda index: index.pop(name, None), {})
 
 
-def _root(store: Store) -> Path:
+def _root(store: Store) -> str:
     if not store.has_commits:
         raise InvalidArgumentError(
             f"another tool wrote {store.files.location}, and actfeed does not change it; "
             "give the filter to the feed as where="
         )
-    return local_root(store.files.location)
+    if not store.files.is_writable:
+        raise InvalidArgumentError(
+            f"{store.files.location} can only be read; give the filter to the feed as where=, or "
+            "make the subset in the store that it was published from"
+        )
+    return store.files.location
+
+
+def _taken(store: Store, name: str) -> StoreExistsError:
+    return StoreExistsError(
+        f"{store.files.location} already has a subset {name!r}; "
+        "choose another name, or replace it with --overwrite"
+    )
 
 
 def _fits(store: Store, info: SubsetInfo) -> bool:
@@ -173,8 +188,11 @@ def _not_found(store: Store, name: str) -> NotFoundError:
     )
 
 
-def _read_index(store: Store) -> dict[str, SubsetInfo]:
-    document = store.files.read(_INDEX, _INDEX_BYTES) if store.has_commits else None
+def _read_index(store: Store) -> _Index:
+    return _parsed(store, store.files.read(_INDEX, _INDEX_BYTES) if store.has_commits else None)
+
+
+def _parsed(store: Store, document: bytes | None) -> _Index:
     if document is None:
         return {}
     try:
@@ -207,26 +225,47 @@ def _read_selection(store: Store, info: SubsetInfo, options: ScanOptions) -> Sel
     return selection if whole and selection.end <= info.store_rows else None
 
 
-@contextmanager
-def _editing(store: Store) -> Iterator[dict[str, SubsetInfo]]:
-    """The index, to change in place. Editors take turns; readers and the writer never wait."""
+def _edit(store: Store, change: Callable[[_Index], object], payloads: Mapping[str, bytes]) -> None:
+    """Store the selections, by digest, and `change` the index. Readers and writers never wait."""
+
+    def changed(document: bytes | None) -> tuple[bytes, set[str]]:
+        index = _parsed(store, document)
+        change(index)
+        entries = {"subsets": list(map(dataclasses.asdict, index.values()))}
+        return _json(entries), {info.digest for info in index.values()}
+
     root = _root(store)
+    holder = Layout(_HOLDER, store_id="", shard_rows=1, compression=None).metadata(0)
+    nodes = {f"{PRIVATE_GROUP}/{METADATA}": GROUP, f"{_HOLDER.name}/{METADATA}": holder}
+    absent = {key: _json(node) for key, node in nodes.items() if store.files.read(key) is None}
+    selections = {f"{_FILES}/{digest}": data for digest, data in payloads.items()}
+    if is_url(root):
+        # With no lock, an unused selection cannot be removed: another editor may be naming it.
+        files = WritableObjects(root, ReadOptions.retry_seconds)
+        for key, data in (absent | selections).items():
+            files.put(key, data)
+        files.update(_INDEX, lambda document: changed(document)[0])
+        return
+    with _turn(Path(root), absent):
+        document, wanted = changed(store.files.read(_INDEX, _INDEX_BYTES))
+        for key, data in (selections | {_INDEX: document}).items():
+            replace_file(Path(root, key), data)
+        for file in Path(root, _FILES).iterdir():
+            ours = file.suffix == PARTIAL or _DIGEST.fullmatch(file.name)
+            if ours and file.name not in wanted:
+                file.unlink()
+
+
+@contextmanager
+def _turn(root: Path, nodes: Mapping[str, bytes]) -> Iterator[None]:
+    """A folder's editors take turns. The `nodes` go first, so Zarr never sees a bare folder."""
     try:
-        holder = Layout(_HOLDER, store_id="", shard_rows=1, compression=None).metadata(0)
-        for folder, metadata in ((PRIVATE_GROUP, GROUP), (_HOLDER.name, holder)):
-            if not (root / folder / METADATA).exists():
-                replace_json(root / folder / METADATA, metadata)
+        for key, data in nodes.items():
+            replace_file(root / key, data)
         make_folder(root / _FILES)
         with (root / _FILES / "lock").open("ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            index = _read_index(store)
-            yield index
-            replace_json(root / _INDEX, {"subsets": list(map(dataclasses.asdict, index.values()))})
-            wanted = {info.digest for info in index.values()}
-            for file in (root / _FILES).iterdir():
-                ours = file.suffix == PARTIAL or _DIGEST.fullmatch(file.name)
-                if ours and file.name not in wanted:
-                    file.unlink()
+            yield
     except OSError as error:
         if isinstance(error, Error):
             raise
@@ -234,3 +273,7 @@ def _editing(store: Store) -> Iterator[dict[str, SubsetInfo]]:
             f"cannot change the subsets of {root}: {error.strerror or error}; free some space or "
             "fix the permissions, or give the filter to the feed as where="
         ) from error
+
+
+def _json(document: Mapping[str, object]) -> bytes:
+    return json.dumps(document, indent=1).encode()

@@ -28,6 +28,8 @@ SCHEMES = {"s3": ("S3Store", "AWS_"), "gs": ("GCSStore", "GOOGLE_"), "az": ("Azu
 
 # obstore's `timeout` covers the whole body, and cannot be turned off.
 _TIMEOUTS = {"read_timeout": "30s", "timeout": "1day"}
+# Its `read_timeout` runs all the while that a request's own body is being sent.
+_UPLOAD_TIMEOUTS = {"read_timeout": "30min"}
 _KEYS_TRUSTED_SECONDS = 1.0
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s\"')]+")
 _PAST_THE_END = re.compile(r"416 Range Not Satisfiable|Wanted range starting at")
@@ -41,11 +43,24 @@ class PastTheEnd(Exception):
     """The range asked for starts after the object's last byte."""
 
 
-class Bucket:
-    """Safe to share by threads."""
+class Conflict(Exception):
+    """A conditional write was refused, because the object has changed or is changing."""
 
-    def __init__(self, scheme: str, name: str) -> None:
-        self._scheme, self._name = scheme, name
+
+def no_conditional_writes(name: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"cannot write {name}: the object store lacks conditional writes (If-Match and "
+        "If-None-Match), without which one writer could change another's rows; write to a folder "
+        "and upload that, or use a provider that has them"
+    )
+
+
+class Bucket:
+    """Safe to share by threads. A `patient` one is for large uploads."""
+
+    def __init__(self, scheme: str, name: str, patient: bool) -> None:
+        self.address = self._scheme, self._name = scheme, name
+        self._patient = patient
         self._class = getattr(import_extra("obstore.store", "cloud"), SCHEMES[scheme][0])
         self._keys = AwsKeys() if scheme == "s3" and needs_aws_keys() else None
         self._lock = threading.Lock()
@@ -53,20 +68,22 @@ class Bucket:
         self._settings: dict[str, str] = {}
         self._checked_at = self._refused_at = -_KEYS_TRUSTED_SECONDS
 
-    def request(self, ask: Callable[[Any], T], name: str, retry_seconds: float) -> T:
-        """`ask(client)`, repeated after faults that can pass. `name` is for messages."""
+    def request(
+        self, ask: Callable[[Any], T], name: str, retry_seconds: float, verb: str = "read"
+    ) -> T:
+        """`ask(client)`, repeated after passing faults. `name` and `verb` are for messages."""
 
         def attempt() -> T:
             client = self._current()
             try:
-                with _typed_errors(name):
+                with _typed_errors(name, verb):
                     return ask(client)
             except StorageUnavailableError:
                 raise
             except (AccessDeniedError, StorageError):  # To a HEAD, expired keys are a bare 400.
                 if (renewed := self._renewed(client)) is client:
                     raise
-            with _typed_errors(name):
+            with _typed_errors(name, verb):
                 return ask(renewed)
 
         return retrying(attempt, retry_seconds)
@@ -105,6 +122,7 @@ class Bucket:
         # Given as `client_options`, these would displace all such options of the environment.
         prefix = SCHEMES[self._scheme][1]
         timeouts = {k: v for k, v in _TIMEOUTS.items() if prefix + k.upper() not in os.environ}
+        timeouts |= _UPLOAD_TIMEOUTS if self._patient else {}
         try:
             return self._class(self._name, retry_config={"max_retries": 0}, **timeouts, **settings)
         except (BaseError, OSError, ValueError) as failure:
@@ -114,21 +132,21 @@ class Bucket:
             ) from None
 
 
-def shared_bucket(scheme: str, name: str) -> Bucket:
+def shared_bucket(scheme: str, name: str, *, patient: bool = False) -> Bucket:
     """One for each bucket and settings, since a store is opened again for every window."""
     prefix = SCHEMES[scheme][1]
     settings = frozenset(item for item in os.environ.items() if item[0].startswith(prefix))
-    return _bucket(scheme, name, settings, os.getpid())
+    return _bucket(scheme, name, patient, settings, os.getpid())
 
 
 @functools.lru_cache(256)
-def _bucket(scheme: str, name: str, settings: object, process: int) -> Bucket:
+def _bucket(scheme: str, name: str, patient: bool, settings: object, process: int) -> Bucket:
     """The process is part of the key because connections do not survive a fork."""
-    return Bucket(scheme, name)
+    return Bucket(scheme, name, patient)
 
 
 @contextlib.contextmanager
-def _typed_errors(name: str) -> Iterator[None]:
+def _typed_errors(name: str, verb: str) -> Iterator[None]:
     """obstore's errors quote URLs and replies, which can hold secrets, so none is chained."""
     from obstore import exceptions
 
@@ -136,12 +154,16 @@ def _typed_errors(name: str) -> Iterator[None]:
         yield
     except Error:
         raise
+    except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
+        raise Conflict from None
+    except NotImplementedError:  # They are turned off, as by AWS_CONDITIONAL_PUT=disabled.
+        raise no_conditional_writes(name) from None
     except (exceptions.BaseError, OSError, ValueError) as failure:
         absent = isinstance(failure, FileNotFoundError | exceptions.NotFoundError)
-        raise _meaning(name, str(failure), absent) from None
+        raise _meaning(name, verb, str(failure), absent) from None
 
 
-def _meaning(name: str, text: str, absent: bool) -> Exception:
+def _meaning(name: str, verb: str, text: str, absent: bool) -> Exception:
     answer, coded, network = _STATUS.search(text), _CODE.search(text), _NETWORK_FAULT.search(text)
     status, code = int(answer[1]) if answer else 0, coded[1] if coded else ""
     if code in ("NoSuchBucket", "ContainerNotFound"):
@@ -150,22 +172,24 @@ def _meaning(name: str, text: str, absent: bool) -> Exception:
         return FileNotFoundError(name)
     if _PAST_THE_END.search(text):
         return PastTheEnd()
+    if status == 501 and verb == "write":
+        return no_conditional_writes(name)
     why = f"{answer[0].removeprefix('status code: ').strip()} {code}".strip() if answer else ""
     if status in (401, 403) or code in _BAD_KEYS:
         return AccessDeniedError(
             f"the object store refuses access to {name} ({why}); check the credentials in the "
-            "environment, and that they may read and list the bucket"
+            f"environment, and that they may list the bucket and {verb} its objects"
         )
     if status in (408, 429) or (status >= 500 and status != 501) or code == "RequestTimeout":
         return StorageUnavailableError(
-            f"cannot read {name}: the object store answers {why}; check its health and its limits"
+            f"cannot {verb} {name}: the object store answers {why}; check its health and its limits"
         )
     kind = StorageError
     detail = f" ({code})" if code else ""
     if network and not re.search(r"kind: Builder|InvalidCertificate", text):
         kind, detail = StorageUnavailableError, f" ({network[1]})"
     return kind(
-        f"cannot read {name}: {_summary(text)}{detail}; check the endpoint, the region and the "
+        f"cannot {verb} {name}: {_summary(text)}{detail}; check the endpoint, the region and the "
         "network"
     )
 

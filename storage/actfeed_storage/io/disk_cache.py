@@ -97,7 +97,7 @@ class CachedFiles(Files):
     def __init__(self, remote: Files, folder: Path, limit: int) -> None:
         self.location = remote.location
         self.threads, self.concurrency = remote.threads, remote.concurrency
-        self.gap_bytes = remote.gap_bytes
+        self.gap_bytes, self.is_writable = remote.gap_bytes, remote.is_writable
         self.scratch_bytes = remote.scratch_bytes + _FETCH_PAGES * _PAGE_BYTES
         self._remote = remote
         self._pages = _shared_pages(Path(folder).expanduser().absolute(), limit)

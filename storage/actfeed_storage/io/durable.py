@@ -8,18 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from actfeed_proto.errors import Error, InvalidArgumentError, StorageError
+from actfeed_proto.errors import Error, StorageError
 
 PARTIAL = ".partial"
 """The suffix of a file that is still being written. Readers never open one."""
-
-
-def local_root(path: str | Path) -> Path:
-    if "://" in str(path):
-        raise InvalidArgumentError(
-            f"cannot write to {path}; write the store to a local folder, then upload it"
-        )
-    return Path(path).expanduser().absolute()
 
 
 def partial_path(path: Path) -> Path:
@@ -69,7 +61,7 @@ def replace_json(
 
 
 @contextmanager
-def writing(root: Path) -> Iterator[None]:
+def writing(root: Path | str) -> Iterator[None]:
     """Report the operating system's errors as failures to write the store at `root`."""
     try:
         yield

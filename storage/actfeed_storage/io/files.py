@@ -84,6 +84,8 @@ class Files(ABC):
     """Reading this much in vain is cheaper than another read."""
     scratch_bytes: int = 0
     """The memory that a read takes besides its buffers."""
+    is_writable = True
+    """Whether a writer could be given `location`."""
     holds_descriptors = False
     """Such files are kept apart from others, since fewer of them may be."""
 

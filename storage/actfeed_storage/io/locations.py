@@ -50,7 +50,7 @@ def bucket_parts(url: str) -> tuple[str, str, list[str]]:
 def writable(location: Location) -> str:
     """The absolute path or the plain URL of a store to be written, or a refusal."""
     text = os.fspath(location)
-    if not isinstance(location, str) and text.partition(":/")[0] in BUCKET_SCHEMES and ":/" in text:
+    if ":/" in text and text.partition(":/")[0] in BUCKET_SCHEMES and not is_url(text):
         raise InvalidArgumentError(
             f"{text} looks like a URL that became a Path, which drops a slash; give it as a str"
         )

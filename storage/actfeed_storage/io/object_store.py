@@ -2,18 +2,17 @@
 
 import contextlib
 import functools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from actfeed_proto.errors import Error, InvalidArgumentError, StorageUnavailableError
+from actfeed_proto.errors import Error, StorageUnavailableError
 from actfeed_storage.base.dtypes import Bytes
-from actfeed_storage.io.buckets import SCHEMES, PastTheEnd, shared_bucket
+from actfeed_storage.io.buckets import PastTheEnd, shared_bucket
 from actfeed_storage.io.files import File, FileReplacedError, Files, Stat, copy_into
+from actfeed_storage.io.locations import bucket_parts
 
-_BUCKET = re.compile(r"[\w.$-]+", re.A)
 _PIECE_BYTES = 256 << 10
 
 _Request = Callable[[Callable[[Any], Any]], Any]
@@ -28,20 +27,8 @@ class ObjectFiles(Files):
     scratch_bytes = 4 * _PIECE_BYTES
 
     def __init__(self, url: str, retry_seconds: float) -> None:
-        scheme, _, rest = url.partition("://")
-        scheme = scheme.lower()
-        bucket, _, path = rest.partition("/")
-        # These two messages leave the URL out, since it may hold a secret.
-        if scheme not in SCHEMES:
-            raise InvalidArgumentError(
-                f"actfeed does not read {scheme}:// URLs; give a path, s3://, gs:// or az://"
-            )
-        if not _BUCKET.fullmatch(bucket) or "?" in path:
-            raise InvalidArgumentError(
-                f"the store's URL must be {scheme}://BUCKET/PATH, with no credentials, port or "
-                "query; set credentials and endpoints in the environment"
-            )
-        self._prefix = "".join(f"{part}/" for part in path.split("/") if part)
+        scheme, bucket, names = bucket_parts(url)
+        self._prefix = "".join(f"{name}/" for name in names)
         self.location = f"{scheme}://{bucket}/{self._prefix}".rstrip("/")
         self._bucket = shared_bucket(scheme, bucket)
         self._retry_seconds = retry_seconds

@@ -10,7 +10,7 @@ from actfeed_storage.format.manifest import METADATA, parse_manifest
 from actfeed_storage.io.disk_cache import CachedFiles
 from actfeed_storage.io.files import MAX_METADATA_BYTES, Files
 from actfeed_storage.io.local_files import LocalFiles
-from actfeed_storage.io.locations import Location, is_url, resolved
+from actfeed_storage.io.locations import BUCKET_SCHEMES, Location, is_url, resolved, url_scheme
 from actfeed_storage.io.object_store import ObjectFiles
 from actfeed_storage.read.native import NativeStore
 from actfeed_storage.read.store import Store
@@ -61,6 +61,10 @@ def _open_files(location: str, options: ReadOptions) -> Files:
     if not is_url(location):
         root = Path(location)
         return LocalFiles(root, direct=options.direct_io, retry_seconds=options.retry_seconds)
+    if (scheme := url_scheme(location)) not in BUCKET_SCHEMES:
+        raise InvalidArgumentError(  # The URL is left out, since it may hold a secret.
+            f"actfeed does not read {scheme}:// URLs; give a path, s3://, gs:// or az://"
+        )
     files = ObjectFiles(location, options.retry_seconds)
     if options.disk_cache is None:
         return files

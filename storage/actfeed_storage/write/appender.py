@@ -28,7 +28,7 @@ from actfeed_storage.write.rows import (
     with_keep,
     with_layout,
 )
-from actfeed_storage.write.shards import Part, ShardWriter
+from actfeed_storage.write.shards import Part, ShardWriter, check_shards
 from actfeed_storage.write.sums import SumWorkers
 from actfeed_storage.write.team import ALONE, Team, together
 from actfeed_storage.write.threads import interrupt_deferred
@@ -231,6 +231,7 @@ class Appender:
             manifest = with_layout(manifest, arrays, self._options)
             if count or len(ends):
                 warn_unused(self._where, self._options, manifest)
+        check_shards(self._sink, manifest, manifest.arrays.values())
         _check_fits(manifest, int(np.diff(ends, prepend=self.rows).max(initial=0)), "an item")
         return arrays, manifest, ends
 

@@ -33,6 +33,10 @@ class BackgroundWriter:
         self._summing = SumWorkers()
         self._sums = new_sums(manifest)
 
+    @property
+    def backlog(self) -> int:
+        return self._writer.backlog
+
     def write(self, start: int, arrays: Mapping[str, Array], *, last: bool) -> None:
         """Queue the next rows of a shard, from row `start`. `last` ends the shard."""
         size = sum(values.nbytes for values in arrays.values())

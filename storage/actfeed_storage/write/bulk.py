@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn
 
 from actfeed_proto.errors import StoreExistsError, StoreLockedError
 from actfeed_proto.spelling import option
 from actfeed_storage.format.manifest import Manifest
 from actfeed_storage.format.places import read_places
+from actfeed_storage.io.locations import Location
 from actfeed_storage.write.background import BackgroundWriter
 from actfeed_storage.write.committer import Committer
 from actfeed_storage.write.destination import open_sink
@@ -27,7 +27,7 @@ __all__ = ["ALONE", "Job", "Team", "has_rows_to_write", "refuse_store", "write_j
 
 
 def write_job(
-    path: str | Path,
+    path: Location,
     job: AnyJob,
     options: WriteOptions,
     *,
@@ -54,7 +54,7 @@ def write_job(
         nonlocal schedule
         existing = None if overwrite else existing_manifest(sink)
         if existing and _is_finished(existing, job, described):
-            places = read_places(Path(where), existing.id)[0] if existing.dropped else []
+            places = read_places(where, existing.id)[0] if existing.dropped else []
             if not owes_rows(existing, places):
                 warn_unused(where, options, existing)
                 return existing, None
@@ -87,7 +87,7 @@ def write_job(
     return rows
 
 
-def has_rows_to_write(path: str | Path, job: Job, options: WriteOptions) -> bool:
+def has_rows_to_write(path: Location, job: Job, options: WriteOptions) -> bool:
     """False if `write_job`, without `overwrite`, would find the store finished or refuse it."""
     existing, described = existing_manifest(open_sink(path)), describe(job, options)
     if existing is None or not existing.commits:

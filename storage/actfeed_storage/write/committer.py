@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import hashlib
-import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -29,7 +28,7 @@ from actfeed_storage.write.metadata import (
     write_shapes,
 )
 from actfeed_storage.write.paging import pack_moments, write_pages
-from actfeed_storage.write.shards import Part
+from actfeed_storage.write.shards import Part, check_shards
 from actfeed_storage.write.sink import Sink
 from actfeed_storage.write.sums import load_sums, new_sums, save_sums
 
@@ -97,6 +96,7 @@ class Committer:
 
     def create(self, info: ArrayInfo) -> None:
         """Make an empty array, for a later commit to name."""
+        check_shards(self._sink, self.manifest, [info])
         self._replace_old()
         sink = self._sink
         if sink.names(info.name):
@@ -144,16 +144,14 @@ class Committer:
         spare = pack_moments(sink, new, self.manifest)
         if new != old:
             self._publish(self.manifest)
-        for key in spare:
-            sink.remove(key)
+        sink.remove(*spare)
 
     def drop(self, spans: Sequence[range]) -> None:
         """The manifest goes first, so that no reader takes a missing file for damage."""
         self._set_dropped(with_dropped(self.committed.dropped, spans))
         arrays, size = self.committed.arrays.values(), self.committed.shard_rows
-        for name in (info.name for info in arrays if info.is_activation):
-            for start in itertools.chain(*(span[::size] for span in spans)):
-                self._sink.remove(f"{name}/c/{start // size}")
+        shards = [start // size for span in spans for start in span[::size]]
+        self._sink.remove(*(f"{a.name}/c/{n}" for a in arrays if a.is_activation for n in shards))
 
     def restore(self, span: range) -> None:
         """A dropped span's shards are durable again."""

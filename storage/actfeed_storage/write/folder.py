@@ -11,14 +11,7 @@ from actfeed_proto.errors import StorageError
 from actfeed_storage.base.dtypes import Bytes
 from actfeed_storage.format.manifest import ITEM_ENDS
 from actfeed_storage.format.places import LOCK_FILE, PLACES
-from actfeed_storage.io.durable import (
-    PARTIAL,
-    local_root,
-    make_folder,
-    partial_path,
-    sync_folder,
-    writing,
-)
+from actfeed_storage.io.durable import PARTIAL, make_folder, partial_path, sync_folder, writing
 from actfeed_storage.io.files import skip_bytes
 from actfeed_storage.io.local_files import LocalFiles
 from actfeed_storage.write.lock import Fence, WriterLock
@@ -29,8 +22,8 @@ _WRITE_BACK_BYTES = 8 << 20
 
 
 class FolderSink(Sink):
-    def __init__(self, path: str | Path) -> None:
-        self._root = local_root(path)
+    def __init__(self, root: Path) -> None:
+        self._root = root
         self.files = LocalFiles(self._root)
 
     def claim(self) -> str:
@@ -94,13 +87,13 @@ class FolderSink(Sink):
         with writing(self._root):
             make_folder(self._root / key)
 
-    def remove(self, key: str) -> None:
-        path = self._root / key
+    def remove(self, *keys: str) -> None:
         with writing(self._root):
-            if _is_real_folder(path):
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
+            for path in (self._root / key for key in keys):
+                if _is_real_folder(path):
+                    shutil.rmtree(path)
+                else:
+                    path.unlink(missing_ok=True)
 
     def _remove_partials(self) -> None:
         for folder in ("", "*/", f"{ITEM_ENDS.name}/"):

@@ -1,8 +1,8 @@
 """Keeps a store's activations within its disk limit: what to drop, and when to wait."""
 
 import logging
+import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from actfeed_storage.base.sizes import format_size
@@ -76,6 +76,8 @@ class Keeper:
         self._committer = committer
         self._recomputes = recomputes
         self._named: set[str] = set()
+        self._seen: list[Place] = []
+        self._look_at = 0.0
         sink.make_folder(PLACES)
 
     def turn(self, wanted: range, least: int) -> range:
@@ -94,12 +96,13 @@ class Keeper:
         return owes_rows(self._committer.manifest, self._places())
 
     def _places(self) -> list[Place]:
-        manifest, root = self._committer.manifest, Path(self._sink.files.location)
-        with writing(root):
-            places, expired = read_places(root, manifest.id)
-        for key in expired:
-            self._sink.remove(key)
-        return places if self._recomputes else _servable(manifest, places)
+        manifest, sink = self._committer.manifest, self._sink
+        if time.monotonic() >= self._look_at:
+            with writing(sink.files.location):
+                self._seen, expired = read_places(sink.files.location, manifest.id)
+            sink.remove(*expired)
+            self._look_at = time.monotonic() + sink.look_seconds
+        return self._seen if self._recomputes else _servable(manifest, self._seen)
 
 
 def owes_rows(manifest: Manifest, places: Sequence[Place]) -> bool:
@@ -110,7 +113,7 @@ def owes_rows(manifest: Manifest, places: Sequence[Place]) -> bool:
 def keep_status(root: Location, manifest: Manifest) -> str:
     """The disk in use, the lead, and who waits for whom, in one line."""
     used = f"{format_size(disk_bytes(manifest))} of {format_size(manifest.keep)} on disk"
-    places, rows = read_places(Path(root), manifest.id)[0], manifest.head.rows
+    places, rows = read_places(root, manifest.id)[0], manifest.head.rows
     places = places if manifest.job else _servable(manifest, places)
     turn = next_turn(manifest, [place.row for place in places], range(rows, rows + 1), 1).rows
     if turn and turn.start < rows:

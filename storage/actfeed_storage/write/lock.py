@@ -83,7 +83,7 @@ class WriterLock:
         _held.add(self)
         try:
             locked = _flock(self._file, fcntl.LOCK_EX)
-            holder = {"token": self.fence.token, "pid": os.getpid(), "flock": locked, **_machine()}
+            holder = {"token": self.fence.token, "pid": os.getpid(), "flock": locked, **machine()}
             self._file.write(json.dumps(holder).encode())
             os.fsync(self._file.fileno())
         except BaseException:
@@ -111,12 +111,12 @@ class WriterLock:
                 try:
                     locked = _flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    raise self._refusal(holder) from None
+                    raise refusal(self.fence.root, holder) from None
                 if seen and seen[0] != data:
                     return
                 if seen and seen[1] != touched:
-                    raise self._refusal(holder)
-                here = locked and holder.get("flock") and _machine().items() <= holder.items()
+                    raise refusal(self.fence.root, holder)
+                here = locked and holder.get("flock") and machine().items() <= holder.items()
                 # A writer fills the file as soon as it makes it, so an empty one is soon stale.
                 lease = _LEASE_SECONDS if holder else _BEAT_SECONDS
                 left = 0 if here else min(lease, touched + lease - self._server_time())
@@ -137,14 +137,15 @@ class WriterLock:
         finally:
             probe.unlink(missing_ok=True)
 
-    def _refusal(self, holder: dict[str, Any]) -> StoreLockedError:
-        return StoreLockedError(
-            f"another writer{holder_name(holder)} has {self.fence.root} open; "
-            "wait for it or close it, or write to another store. If both are tasks of one job, "
-            "as under srun or mpirun, each believes that it writes alone: start them with "
-            "torchrun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT for each (a Writer "
-            "also needs their group)"
-        )
+
+def refusal(where: object, holder: dict[str, Any]) -> StoreLockedError:
+    return StoreLockedError(
+        f"another writer{holder_name(holder)} has {where} open; "
+        "wait for it or close it, or write to another store. If both are tasks of one job, "
+        "as under srun or mpirun, each believes that it writes alone: start them with "
+        "torchrun, or set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT for each (a Writer "
+        "also needs their group)"
+    )
 
 
 def _flock(file: IO[bytes], operation: int) -> bool:
@@ -158,7 +159,7 @@ def _flock(file: IO[bytes], operation: int) -> bool:
     return True
 
 
-def _machine() -> dict[str, str]:
+def machine() -> dict[str, str]:
     boot = Path("/proc/sys/kernel/random/boot_id")
     return {"host": socket.gethostname(), "boot": boot.read_text().strip() if boot.exists() else ""}
 

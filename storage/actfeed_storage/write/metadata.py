@@ -53,15 +53,16 @@ def discard_uncommitted(sink: Sink, manifest: Manifest) -> None:
         unwanted.append(ITEM_ENDS.name if manifest.commits else PRIVATE_GROUP)
     for folder in unwanted:
         # The metadata goes last, so that an array half removed is still known to be ours.
-        for name in sorted(sink.names(folder), key=lambda name: name == METADATA):
-            sink.remove(f"{folder}/{name}")
+        sink.remove(*(f"{folder}/{name}" for name in sink.names(folder) if name != METADATA))
         sink.remove(folder)
     for layout, rows in _layouts(manifest):
         dropped = manifest.dropped if layout.info.is_activation else ()
+        spare = []
         for shard in filter(str.isdigit, sink.names(f"{layout.info.name}/c")):
             start = int(shard) * layout.shard_rows
             if start >= rows or any(start in each for each in dropped):
-                sink.remove(f"{layout.info.name}/c/{shard}")
+                spare.append(f"{layout.info.name}/c/{shard}")
+        sink.remove(*spare)
     write_shapes(sink, manifest)
 
 

@@ -127,8 +127,8 @@ class Rounds:
             if team.size == 1:  # With no rank to wait for, a part can be committed at once.
                 self._collect(0)
                 self._share(failed=False)
-        # Only the round before is waited for, so that syncing overlaps the next one.
-        self._collect(rows.start)
+        # Only earlier rounds are waited for, so that publishing overlaps the next ones.
+        self._collect(rows.start - (writer.backlog - 1) * shard_rows * team.size)
 
     def _collect(self, before: int) -> None:
         """If a shard has failed, this keeps the good parts before it and then raises."""

@@ -1,7 +1,8 @@
 """Writes rows as shard files, and reports each durable run of them as a part."""
 
+import collections
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import closing
 from typing import NamedTuple
@@ -9,7 +10,10 @@ from typing import NamedTuple
 import google_crc32c
 import numpy as np
 
+from actfeed_proto.errors import LimitError
+from actfeed_proto.spelling import option
 from actfeed_storage.base.dtypes import Array, Bytes, as_bytes
+from actfeed_storage.base.sizes import format_size
 from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.format.layout import MAGIC, TRAILER, Layout
 from actfeed_storage.format.manifest import Commit, Manifest
@@ -18,7 +22,7 @@ from actfeed_storage.read.native import NativeStore
 from actfeed_storage.write.encoding import Encoder
 from actfeed_storage.write.sink import Sink
 from actfeed_storage.write.sums import Sums
-from actfeed_storage.write.threads import TaskQueue
+from actfeed_storage.write.threads import TaskQueue, Workers
 
 _ABSENT = np.iinfo(np.uint64).max
 _WRITE_CHUNKS = 64
@@ -35,12 +39,28 @@ class Part(NamedTuple):
     """The moments of these rows, unless the committer's own sums include them already."""
 
 
+def check_shards(sink: Sink, manifest: Manifest, arrays: Iterable[ArrayInfo]) -> None:
+    for info in arrays:
+        if (size := Layout.of(manifest, info).most_shard_bytes) > sink.most_file_bytes:
+            raise LimitError(
+                f"a shard of {info.name!r} takes {format_size(size)}, and {sink.files.location} "
+                f"takes files of up to {format_size(sink.most_file_bytes)}; write a store whose "
+                f"{option('shard_rows')} is less than {manifest.shard_rows:,}"
+            )
+
+
 class ShardWriter:
-    """Writes these arrays on the caller's thread, while another thread syncs the full shards."""
+    """Writes these arrays on the caller's thread, while other threads publish the full shards."""
 
     def __init__(self, sink: Sink, manifest: Manifest, arrays: Iterable[ArrayInfo]) -> None:
         self._syncer = TaskQueue("sync")
-        self._arrays = {a.name: _ArrayWriter(sink, manifest, a, self._syncer) for a in arrays}
+        self._publishers = Workers("publish", sink.publishers)
+        arrays = list(arrays)
+        self.backlog = max(1, sink.publishers // max(1, sum(a.is_activation for a in arrays)))
+        """The most full shards of one array that wait to become durable."""
+        self._arrays = {
+            a.name: _ArrayWriter(sink, manifest, a, self._publish, self.backlog) for a in arrays
+        }
         self._rows: range | None = None
 
     def write(self, start: int, arrays: Mapping[str, Array]) -> None:
@@ -67,19 +87,32 @@ class ShardWriter:
     def close(self) -> None:
         """Wait for the sealed parts, and drop the rest."""
         self._syncer.shutdown()
+        self._publishers.shutdown(cancel_futures=True)
         for array in self._arrays.values():
             array.close()
 
+    def _publish(self, shard: "_ShardFile") -> Future[None]:
+        """Shards may become durable in any order, but each counts only after those before it."""
+        return self._syncer.submit(self._publishers.submit(shard.publish).result)
+
 
 class _ArrayWriter:
-    def __init__(self, sink: Sink, manifest: Manifest, info: ArrayInfo, syncer: TaskQueue) -> None:
+    def __init__(
+        self,
+        sink: Sink,
+        manifest: Manifest,
+        info: ArrayInfo,
+        publish: Callable[["_ShardFile"], Future[None]],
+        backlog: int,
+    ) -> None:
         self._sink = sink
         self._manifest = manifest
         self._layout = Layout.of(manifest, info)
         self._encoder = Encoder(self._layout)
-        self._syncer = syncer
+        self._start_publishing = publish
+        self._backlog = backlog
         self._shard: _ShardFile | None = None
-        self._syncing: tuple[_ShardFile, Future[None]] | None = None
+        self._syncing: collections.deque[tuple[_ShardFile, Future[None]]] = collections.deque()
         self._checksums = bytearray()
         # Holds the rows that do not fill a chunk yet.
         self._edge = np.zeros((info.chunk_rows, info.row_bytes), np.uint8)
@@ -114,7 +147,7 @@ class _ArrayWriter:
         return checksums
 
     def close(self) -> None:
-        for shard in (self._shard, self._syncing and self._syncing[0]):
+        for shard in (self._shard, *(shard for shard, _ in self._syncing)):
             if shard:
                 shard.upload.close()
 
@@ -124,7 +157,7 @@ class _ArrayWriter:
         if kept:
             # Committed bytes are never overwritten, so a short shard grows as a copy. Reading it
             # checks it, or a damaged chunk would get a fresh, good checksum here.
-            self._wait()
+            self._wait(0)
             written = dataclasses.replace(self._manifest, commits=(Commit(row, row, ""),))
             reader = NativeStore(self._sink.files, written).open_reader(self._layout.info)
             chunk_rows = len(self._edge)
@@ -137,19 +170,22 @@ class _ArrayWriter:
         return shard
 
     def _publish(self, shard: "_ShardFile") -> None:
-        self._wait()  # One shard at a time bounds the open files and the bytes not yet synced.
+        self._wait(self._backlog - 1)  # This bounds the open files and the bytes not yet durable.
         self._checksums += shard.checksums
-        self._syncing, self._shard = (shard, self._syncer.submit(shard.publish)), None
+        self._syncing.append((shard, self._start_publishing(shard)))
+        self._shard = None
 
-    def _wait(self) -> None:
-        if self._syncing:
-            self._syncing[1].result()
+    def _wait(self, left: int) -> None:
+        while len(self._syncing) > left:
+            self._syncing[0][1].result()
+            self._syncing.popleft()
 
 
 class _ShardFile:
     def __init__(self, sink: Sink, layout: Layout, encoder: Encoder, number: int) -> None:
         self.upload = sink.upload(layout.key(number))
         self.checksums = bytearray()
+        self._mark = np.frombuffer(sink.shard_mark(), np.uint8)
         self._layout = layout
         self._compress = encoder.compress
         self._first_chunk = number * layout.shard_chunks
@@ -177,6 +213,7 @@ class _ShardFile:
         index = np.full((self._layout.shard_chunks, 2), _ABSENT, "<u8")
         index[: len(self._index)] = self._index
         data = index.reshape(-1).view(np.uint8)
+        checksum = np.array([google_crc32c.value(data)], "<u4").view(np.uint8)
         with closing(self.upload):
-            self.upload.write([data, np.array([google_crc32c.value(data)], "<u4").view(np.uint8)])
+            self.upload.write([self._mark, data, checksum])
             self.upload.publish()

@@ -31,6 +31,11 @@ class Sink(ABC):
 
     files: Files
     """Reads back what was published."""
+    publishers = 1
+    """How many shards are worth publishing at once."""
+    most_file_bytes = 1 << 62
+    look_seconds = 0.0
+    """The followers' places are read at most this often."""
 
     @abstractmethod
     def claim(self) -> str:
@@ -46,7 +51,7 @@ class Sink(ABC):
 
     @abstractmethod
     def is_claimed(self) -> bool:
-        """False once another writer has taken the store over."""
+        """False once another writer has taken the store over, or a commit's fate is unknown."""
 
     @abstractmethod
     def upload(self, key: str, *, durable: bool = True) -> Upload:
@@ -73,8 +78,12 @@ class Sink(ABC):
         """For the files of other programs."""
 
     @abstractmethod
-    def remove(self, key: str) -> None:
-        """Remove a file, or a folder with all that is in it, if there is one."""
+    def remove(self, *keys: str) -> None:
+        """Remove those files, and those folders with all that is in them, that are there."""
+
+    def shard_mark(self) -> bytes:
+        """Bytes for a shard to hold before its index, which no reader looks at."""
+        return b""
 
     def put(self, key: str, data: bytes) -> None:
         with closing(self.upload(key)) as upload:

@@ -24,7 +24,7 @@ def useless_flock(request, monkeypatch):
 
     hosts = iter(range(1000))
     monkeypatch.setattr(fcntl, "flock", flock)
-    monkeypatch.setattr(lock, "_machine", lambda: {"host": f"node{next(hosts)}", "boot": ""})
+    monkeypatch.setattr(lock, "machine", lambda: {"host": f"node{next(hosts)}", "boot": ""})
     monkeypatch.setattr(lock, "_BEAT_SECONDS", 0.05)
 
 

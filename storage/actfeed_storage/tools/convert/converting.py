@@ -15,6 +15,7 @@ from actfeed_storage.base.arguments import listing
 from actfeed_storage.derived.subsets import list_subsets, load_subset
 from actfeed_storage.derived.where import evaluate_where
 from actfeed_storage.format.manifest import Manifest
+from actfeed_storage.io.locations import Location
 from actfeed_storage.order import ORDER_VERSION
 from actfeed_storage.order.selection import Prefix, Selection, intersect
 from actfeed_storage.read.advice import idle_fill
@@ -44,7 +45,7 @@ class Conversion:
     memory: int = 1 << 30
     """For each rank."""
     scratch: Path | None = None
-    """Where the shuffle makes its folder. Beside the new store by default."""
+    """Where the shuffle makes its folder. By default beside the new store, or for a URL here."""
     reading: ReadOptions = dataclasses.field(default_factory=ReadOptions)
 
 
@@ -61,9 +62,8 @@ class _Converter:
     def __init__(self, conversion: Conversion, task: Task) -> None:
         self._conversion = conversion
         self._task = task
-        self._scratch = Scratch(
-            (conversion.scratch or task.root.parent) / f"{task.root.name}.shuffle"
-        )
+        beside = Path.cwd() if is_url(task.root) else Path(task.root).parent
+        self._scratch = Scratch((conversion.scratch or beside) / f"{Path(task.root).name}.shuffle")
         whole = open_store(conversion.source, conversion.reading)
         _check_apart(whole.files.location, task.root)
         if conversion.seed is not None:
@@ -171,11 +171,11 @@ def _select(store: Store, owner: Store, conversion: Conversion, task: Task) -> S
     return selection
 
 
-def _check_apart(store: str, folder: Path) -> None:
+def _check_apart(store: str, folder: Location) -> None:
     """Neither may hold the other, by whatever links they are reached."""
-    if is_url(store):
+    if is_url(store) != is_url(folder):
         return
-    one, other = Path(store).resolve(), folder.resolve()
+    one, other = (Path(each) if is_url(each) else Path(each).resolve() for each in (store, folder))
     if one.is_relative_to(other) or other.is_relative_to(one):
         fault = "is" if one == other else "lies inside" if other.is_relative_to(one) else "holds"
         raise InvalidArgumentError(

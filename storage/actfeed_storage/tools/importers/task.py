@@ -4,10 +4,10 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from actfeed_storage.base.arguments import listing
+from actfeed_storage.io.locations import Location
 from actfeed_storage.write.bulk import ALONE, Job, Team, write_job
 from actfeed_storage.write.rows import WriteOptions
 
@@ -22,7 +22,7 @@ def _unwatched(label: str) -> Iterator[Progress]:
 
 @dataclass(frozen=True)
 class Task:
-    root: Path
+    root: Location
     options: WriteOptions = field(default_factory=WriteOptions)
     overwrite: bool = False
     team: Team = ALONE
