@@ -7,7 +7,7 @@ import numpy as np
 
 from actfeed_storage.base.dtypes import Ids
 from actfeed_storage.order.permutation import Permutation
-from actfeed_storage.order.runs import slice_runs
+from actfeed_storage.order.runs import Runs, slice_runs
 from actfeed_storage.order.selection import Prefix, Selection
 
 _BUCKET = 64
@@ -28,7 +28,7 @@ def block_sequence(
     blocks = Permutation(-(-total // block_rows), key)
     if _is_whole(selection, total):
         return _WholeBlocks(total, block_rows, blocks)
-    return _SelectedBlocks(selection, block_rows, blocks, progress)
+    return _selected_blocks(selection, block_rows, blocks, progress)
 
 
 def sequence_bytes(selection: Selection, total: int, block_rows: int) -> int:
@@ -36,7 +36,12 @@ def sequence_bytes(selection: Selection, total: int, block_rows: int) -> int:
     if _is_whole(selection, total):
         return 0
     blocks = -(-total // block_rows)
-    return 40 * selection.count if _lists_blocks(selection, blocks) else 16 * blocks // _BUCKET
+    return 40 * selection.count if _lists_blocks(selection, blocks) else counted_bytes(blocks)
+
+
+def counted_bytes(runs: int) -> int:
+    """What `CountedRuns` takes."""
+    return 16 * runs // _BUCKET
 
 
 def _is_whole(selection: Selection, total: int) -> bool:
@@ -78,33 +83,44 @@ class _WholeBlocks:
         return slice_runs(blocks * self._size, counts, start - before, stop - before)
 
 
-class _SelectedBlocks:
-    """Blocks hold unequal counts, so one pass records the running count every few blocks.
+def _selected_blocks(
+    selection: Selection, block_rows: int, blocks: Permutation, progress: Callable[[], None]
+) -> "CountedRuns":
+    """When nearly all blocks are empty, only the others are listed, and the pass skips the rest."""
+    listed: Ids | None = None
+    if _lists_blocks(selection, blocks.n):
+        occupied = np.unique(selection.select(np.arange(selection.count)) // block_rows)
+        listed = occupied[np.argsort(blocks.inverse(occupied))]
 
-    When nearly all blocks are empty, only the others are listed, and the pass skips the rest.
+    def runs_at(slots: Ids) -> Runs:
+        firsts = (blocks(slots) if listed is None else listed[slots]) * block_rows
+        ranks = selection.rank(firsts)
+        return Runs(ranks, selection.rank(firsts + block_rows) - ranks)
+
+    return CountedRuns(selection, blocks.n if listed is None else len(listed), runs_at, progress)
+
+
+class CountedRuns:
+    """A sequence of `length` runs of a selection's ranks, which `runs_at` gives by their slots.
+
+    They hold unequal counts, so one pass records the running count every few runs.
     """
 
     def __init__(
         self,
         selection: Selection,
-        block_rows: int,
-        blocks: Permutation,
+        length: int,
+        runs_at: Callable[[Ids], Runs],
         progress: Callable[[], None],
     ) -> None:
         self._selection = selection
-        self._size = block_rows
-        self._blocks = blocks
-        self._listed: Ids | None = None
-        self._length = blocks.n
-        if _lists_blocks(selection, blocks.n):
-            occupied = np.unique(selection.select(np.arange(selection.count)) // block_rows)
-            self._listed = occupied[np.argsort(blocks.inverse(occupied))]
-            self._length = len(occupied)
-        buckets = -(-self._length // _BUCKET)
+        self._length = length
+        self._runs_at = runs_at
+        buckets = -(-length // _BUCKET)
         self._before = np.zeros(buckets + 1, np.int64)
         for start in range(0, buckets, _PIECE // _BUCKET):
             piece = np.arange(start, min(buckets, start + _PIECE // _BUCKET))
-            self._before[piece + 1] = self._runs(piece)[1].sum(axis=1)
+            self._before[piece + 1] = self._runs(piece).counts.reshape(-1, _BUCKET).sum(axis=1)
             progress()
         np.cumsum(self._before, out=self._before)
 
@@ -119,24 +135,22 @@ class _SelectedBlocks:
         first, last = (self._before.searchsorted([start, stop - 1], "right") - 1).tolist()
         pieces = []
         for bucket in range(first, last + 1, _PIECE // _BUCKET):
-            ranks, counts = self._runs(np.arange(bucket, min(last + 1, bucket + _PIECE // _BUCKET)))
+            runs = self._runs(np.arange(bucket, min(last + 1, bucket + _PIECE // _BUCKET)))
             before = int(self._before[bucket])
-            ranks = slice_runs(ranks.ravel(), counts.ravel(), start - before, stop - before)
-            pieces.append(self._selection.select(ranks))
+            pieces.append(self._selection.select(runs.between(start - before, stop - before)))
         return np.concatenate(pieces)
 
     def _scattered_rows_at(self, places: Ids) -> Ids:
         buckets = np.unique(np.searchsorted(self._before, places, "right") - 1)
-        ranks, counts = self._runs(buckets)
+        runs = self._runs(buckets)
+        counts = runs.counts.reshape(-1, _BUCKET)
         starts = (self._before[buckets, None] + np.cumsum(counts, axis=1) - counts).ravel()
         run = np.searchsorted(starts, places, "right") - 1
-        return self._selection.select(ranks.ravel()[run] + places - starts[run])
+        return self._selection.select(runs.at(run, places - starts[run]))
 
-    def _runs(self, buckets: Ids) -> tuple[Ids, Ids]:
-        """For each block of these buckets, its first rank in the selection and its count."""
+    def _runs(self, buckets: Ids) -> Runs:
+        """The last bucket is filled up with empty runs."""
         slots = (buckets[:, None] * _BUCKET + np.arange(_BUCKET)).ravel()
         within = np.minimum(slots, self._length - 1)
-        blocks = self._blocks(within) if self._listed is None else self._listed[within]
-        ranks = self._selection.rank(blocks * self._size)
-        counts = (self._selection.rank((blocks + 1) * self._size) - ranks) * (slots == within)
-        return ranks.reshape(-1, _BUCKET), counts.reshape(-1, _BUCKET)
+        runs = self._runs_at(within)
+        return runs._replace(counts=runs.counts * (slots == within))

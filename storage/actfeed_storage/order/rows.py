@@ -14,8 +14,9 @@ from actfeed_storage.order.permutation import Permutation, derive_key
 from actfeed_storage.order.runs import expand_runs
 from actfeed_storage.order.selection import Selection
 from actfeed_storage.order.shuffle import Shuffle, Window, resolved_fields
+from actfeed_storage.order.weights import Draws, Weights, visit_bytes, visit_sequence
 
-_ROWS, _BLOCKS, _WINDOW = range(3)  # What a key permutes.
+_ROWS, _BLOCKS, _WINDOW, _DRAWS = range(4)  # What a key is for.
 
 
 class Position(NamedTuple):
@@ -123,7 +124,8 @@ class RowOrder:
     """An epoch is cut into `batch_count` batches; the last is partial if the rows run out.
 
     `total` is the store's pinned row count, and `shuffle` is resolved. The first batch is short
-    by `carried` rows, which an earlier span gives it.
+    by `carried` rows, which an earlier span gives it. With `weights`, which are those of
+    `selection`, each epoch draws its rows anew.
     """
 
     def __init__(
@@ -134,12 +136,14 @@ class RowOrder:
         shuffle: Shuffle,
         batch_size: int,
         carried: int = 0,
+        weights: Weights | None = None,
     ) -> None:
         self.count = selection.count
         self.batch_size = batch_size
         self.batch_count = -(-(carried + self.count) // batch_size)
         self._carried = carried
         self._selection = selection
+        self._weights = weights
         self._total = total
         self._shuffle = shuffle
         self._key = functools.partial(derive_key, ORDER_VERSION, seed)
@@ -150,7 +154,7 @@ class RowOrder:
             rows, block_rows, _ = resolved_fields(shuffle)
             # Windows end where batches do, so that no batch needs two of them in memory.
             windows = -(-self.batch_count // max(1, rows // batch_size))
-            self.nbytes = sequence_bytes(selection, total, block_rows)
+            self.nbytes = (visit_bytes if weights else sequence_bytes)(selection, total, block_rows)
         self.windows = Windows(self.batch_count, windows)
 
     def batch_rows(self, share: Share = WHOLE) -> int:
@@ -166,6 +170,10 @@ class RowOrder:
 
     def size_of(self, batch: int) -> int:
         return min(self.batch_size, self.count - batch * self.batch_size)
+
+    def rows_of(self, epoch: int) -> Selection:
+        """The rows that an epoch holds."""
+        return Draws(self._weights, self._key(epoch, _DRAWS)) if self._weights else self._selection
 
     def prepare(self, epoch: int, progress: Callable[[], None]) -> None:
         """Make now the pass over the subset that this epoch's first `batches` would make."""
@@ -188,7 +196,7 @@ class RowOrder:
             ranks = expand_runs(starts + lows, counts)
             if self._shuffle:
                 ranks = Permutation(self.count, self._key(epoch, _ROWS))(ranks)
-            return Batches(self._selection.select(ranks), ends)
+            return Batches(self.rows_of(epoch).select(ranks), ends)
         ids = np.empty(ends[-1], np.int64)
         windows = self.windows
         for window in range(windows.of(first), windows.of(stop - 1) + 1):
@@ -229,8 +237,12 @@ class RowOrder:
     ) -> BlockSequence:
         cached = self._sequence
         if cached is None or cached[0] != epoch:
-            key = self._key(epoch, _BLOCKS)
-            cached = epoch, block_sequence(self._selection, self._total, block_rows, key, progress)
+            rows = self.rows_of(epoch)
+            settings = self._total, block_rows, self._key(epoch, _BLOCKS), progress
+            if isinstance(rows, Draws):
+                cached = epoch, visit_sequence(rows, *settings)
+            else:
+                cached = epoch, block_sequence(rows, *settings)
             self._sequence = cached
         return cached[1]
 
