@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from actfeed._batch_size.suggest import suggest_batch_size
     from actfeed._batch_size.tune import tune_batch_size
     from actfeed._harvest.api import harvest
+    from actfeed._numpy.feed import NumpyFeed
     from actfeed._remote.credentials import TLS
     from actfeed._text import text_around
     from actfeed._torch.aligned import Aligned
@@ -31,6 +32,7 @@ _MODULES = {
     "Feed": "actfeed._torch.feed",
     "Mixture": "actfeed._torch.mixture",
     "Moments": "actfeed_storage.derived.moments.accumulator",
+    "NumpyFeed": "actfeed._numpy.feed",
     "Pieces": "actfeed._torch.pieces",
     "TLS": "actfeed._remote.credentials",
     "TensorBuffer": "actfeed._torch.buffer",
@@ -51,6 +53,7 @@ __all__ = [
     "Feed",
     "Mixture",
     "Moments",
+    "NumpyFeed",
     "Pieces",
     "TensorBuffer",
     "Window",

@@ -40,23 +40,22 @@ class Footprint:
 
     @classmethod
     def of(cls, probe: Feed) -> "Footprint":
-        source, delivery = source_of(probe), delivery_of(probe)
-        finish, prefetch = delivery.finish, source.options.prefetch
+        source = source_of(probe)
+        finish, prefetch = delivery_of(probe).finish, source.options.prefetch
         rows = source.rows_each
         stored = source.remote.row_bytes
         host = stored * (prefetch + SPARE_SLOTS)
         finished = values = working = 0
         outputs = source.remote.info.outputs
-        for output, scaling in zip(outputs, delivery.scalings, strict=False):
+        for output, plan in zip(outputs, source.scaling_plans(), strict=False):
             count = math.prod(output.row_shape)
             values += count
-            dtype = finish.dtype if scaling and finish.dtype else DTYPES[output.dtype]
-            finished += count * dtype.itemsize
-            if scaling and scaling.copies:
+            finished += count * DTYPES[plan.dtype if plan else output.dtype].itemsize
+            if plan and plan.copies:
                 # A close look for overflow takes three more copies, and a few masks.
-                working += count * scaling.work.itemsize * (5 if scaling.checks else 1)
+                working += count * DTYPES[plan.work].itemsize * (5 if plan.checks else 1)
         if not (finish.device and finish.device.type == "cuda"):
-            if finish.device or finish.dtype or probe.factors:
+            if finish.device or source.dtype or probe.factors:
                 # One more batch is being made, and may pass through float32 on the way.
                 host += finished * (prefetch + _IN_HAND) + 4 * values
             return cls(rows * host, 0, None)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from actfeed._core.arguments import warn
+from actfeed._core.arrays import to_numpy
 from actfeed._remote.feed import RemoteFeed
 from actfeed_proto.errors import DroppedRowsError, InvalidArgumentError
 from actfeed_proto.v1 import actfeed_pb2 as pb
@@ -28,6 +29,12 @@ class NumpyFactors:
 
     shift: Array
     scale: Array
+
+    @classmethod
+    def of(cls, factors: Any) -> "NumpyFactors":
+        """A copy of these, or of an `actfeed.Factors`, whose tensors may be on any device."""
+        both = (to_numpy(values, "a factor") for values in (factors.shift, factors.scale))
+        return cls(*map(_float64, both))
 
     @classmethod
     def from_moments(cls, moments: Moments, mode: str) -> "NumpyFactors":
@@ -207,13 +214,13 @@ def _float64(values: Any) -> Array:
     return np.array(values, np.float64)
 
 
-def _given(factors: Mapping[str, NumpyFactors], name: str, shape: tuple[int, ...]) -> NumpyFactors:
-    found = factors.get(name)
-    if not isinstance(found, NumpyFactors):
+def _given(factors: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> NumpyFactors:
+    if not all(hasattr(factors.get(name), field) for field in ("shift", "scale")):
         raise InvalidArgumentError(
             f"normalize has no Factors for array {name!r}, only keys {listing(map(str, factors))}; "
             "pass the `factors` of a feed that reads it and has a normalize= of its own"
         )
+    found = NumpyFactors.of(factors[name])
     for values in (found.shift, found.scale):
         sizes = zip(values.shape[::-1], shape[::-1], strict=False)
         if values.ndim > len(shape) or any(size not in (1, full) for size, full in sizes):

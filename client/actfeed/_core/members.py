@@ -24,7 +24,9 @@ Member = str | os.PathLike[str] | Mapping[str, Any]
 Opener = Callable[[Mapping[str, Any], Share], StoreSource]
 """Opens one store from a feed's arguments, to read this share of each batch."""
 
-WHOLE_ONLY = frozenset({"batch_size", "drop_last", "rank", "world_size", "group", "device", "unit"})
+WHOLE_ONLY = frozenset(
+    {"batch_size", "drop_last", "restart", "rank", "world_size", "group", "device", "unit"}
+)
 
 
 class JoinedStream:

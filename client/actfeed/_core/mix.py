@@ -66,6 +66,11 @@ class MixSource(Source):
     def fingerprint(self) -> str:
         return members.joint_fingerprint(self.kind, self.members)
 
+    @property
+    def summary(self) -> str:
+        pairs = zip(self.counts, self.members, strict=True)
+        return " + ".join(f"{count:,} of ({member.summary})" for count, member in pairs)
+
     def stream(self, start: Position, caller: Caller) -> Stream:
         epoch, depth = self.epoch, max(store.options.prefetch for store in self.stores)
         joined = functools.partial(

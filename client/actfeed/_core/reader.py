@@ -29,7 +29,7 @@ class Reader(Generic[S]):
         self.lock = threading.RLock()
         self.stream: Stream | None = None
         self._hand_over = hand_over
-        self._closed = False
+        self.closed = False
         self._pid = os.getpid()
         self._expected = 0
         self._caller = Caller(_warn_once_for_each_store())
@@ -70,17 +70,17 @@ class Reader(Generic[S]):
     def check_open(self, action: str = "ask the daemon") -> None:
         if self._pid != os.getpid():
             raise elsewhere_error(action)
-        if self._closed:
+        if self.closed:
             raise InvalidArgumentError("the feed is closed; open a new one")
 
     def close(self) -> None:
-        self._closed = True
+        self.closed = True
         self._stop_stream()
         self.source.close()
 
     def close_soon(self) -> None:
         """For the garbage collector, which may run on a thread that `close` would wait for."""
-        if not self._closed:
+        if not self.closed:
             threading.Thread(target=self.close, name="actfeed-close", daemon=True).start()
 
     def _stop_stream(self) -> None:

@@ -43,6 +43,11 @@ class Source(ABC):
     @abstractmethod
     def fingerprint(self) -> str: ...
 
+    @property
+    @abstractmethod
+    def summary(self) -> str:
+        """What it reads, for a `repr`. No daemon is asked."""
+
     @abstractmethod
     def stream(self, start: Position, caller: Caller) -> Stream: ...
 

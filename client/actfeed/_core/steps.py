@@ -15,8 +15,8 @@ from actfeed_storage.order.rows import Position
 class Cursor:
     """Where a feed is. Unless it follows a store, it can be copied to another process."""
 
-    def __init__(self, epoch: Epoch, drop_last: bool) -> None:
-        self.epoch, self.drop_last = epoch, drop_last
+    def __init__(self, epoch: Epoch, drop_last: bool, restart: bool) -> None:
+        self.epoch, self.drop_last, self.restart = epoch, drop_last, restart
         self.moves = 0
         self.move_to(Position(0, 0))
 
@@ -37,10 +37,11 @@ class Steps(Generic[S]):
         source: S,
         ranks: Ranks,
         drop_last: bool,
+        restart: bool = False,
         hand_over: Callable[[Any], Any] | None = None,
     ) -> None:
         self.rank, self.world_size = ranks.rank, ranks.world_size
-        self._cursor = Cursor(source.epoch, bool(drop_last))
+        self._cursor = Cursor(source.epoch, bool(drop_last), bool(restart))
         self._reader = Reader(source, hand_over)
         weakref.finalize(self, self._reader.close_soon).atexit = False
 
@@ -53,6 +54,12 @@ class Steps(Generic[S]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __repr__(self) -> str:
+        facts = [self._reader.source.summary, f"batch_size={self._cursor.epoch.batch_size}"]
+        facts += [f"rank {self.rank} of {self.world_size}"] * (self.world_size > 1)
+        facts += [f"step={self.step}", f"epoch={self.epoch}", *["closed"] * self._reader.closed]
+        return f"<{type(self).__name__} {', '.join(facts)}>"
 
     @property
     def step(self) -> int:
@@ -82,10 +89,13 @@ class Steps(Generic[S]):
         return self._steps(n_steps, until)
 
     def __iter__(self) -> Iterator[Any]:
-        """The rest of the current epoch, with its partial batch unless `drop_last`."""
+        """The rest of the current epoch, with its partial batch unless `drop_last`.
+
+        With `restart`, it is the whole first epoch, wherever the feed is.
+        """
         if self._cursor.drop_last:
             self._cursor.epoch.require_full_batch()
-        return self._rest_of_epoch()
+        return self._whole_pass() if self._cursor.restart else self._rest_of_epoch()
 
     def __len__(self) -> int:
         """The batches in a whole epoch of `for x in feed`."""
@@ -125,6 +135,13 @@ class Steps(Generic[S]):
                 return
             yield self._take(cursor.position, whole=cursor.drop_last)
 
+    def _whole_pass(self) -> Iterator[Any]:
+        """It keeps a position of its own, so one pass does not shorten another."""
+        cursor = self._cursor
+        for position, batch in first_epoch(self, cursor.drop_last):
+            cursor.move_to(cursor.epoch.after(position, cursor.drop_last), position)
+            yield batch
+
     def _take(self, position: Position, *, whole: bool) -> Any:
         # Before the lock, which a forked child may have inherited while it was held.
         self._reader.check_open("carry on an iterator")
@@ -140,11 +157,15 @@ def source_of(feed: Steps[S]) -> S:
     return feed._reader.source
 
 
-def first_epoch(feed: Steps[Any]) -> Iterator[tuple[Position, Any]]:
-    """Each batch of epoch 0 and its position, the partial one too. The feed does not move."""
+def first_epoch(feed: Steps[Any], whole: bool = False) -> Iterator[tuple[Position, Any]]:
+    """Each batch of epoch 0 and its position, the partial one too unless `whole`.
+
+    The feed does not move.
+    """
     epoch, position = source_of(feed).epoch, Position(0, 0)
-    while not (position := epoch.settled(position, False)).epoch:
+    while not (position := epoch.settled(position, whole)).epoch:
+        feed._reader.check_open("carry on an iterator")
         with feed._reader.lock:
             batch = feed._reader.batch_at(position)
         yield position, batch
-        position = epoch.after(position, False)
+        position = epoch.after(position, whole)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -37,6 +38,7 @@ from actfeed._core.request import (
     store_location,
     with_globs_expanded,
 )
+from actfeed._core.scaling import ScalingPlan
 from actfeed._core.source import Ranks, Source, Stream, closed_on_error
 from actfeed._core.state import State, repinned
 from actfeed._remote.credentials import TLS, Credentials
@@ -50,7 +52,7 @@ from actfeed_proto.errors import DroppedRowsError, InvalidArgumentError, NotFoun
 from actfeed_proto.spelling import option
 from actfeed_proto.v1 import actfeed_pb2 as pb
 from actfeed_storage.base.arguments import listing, whole_number
-from actfeed_storage.base.dtypes import Array, Ids
+from actfeed_storage.base.dtypes import Array, Ids, float_name
 from actfeed_storage.base.sizes import parse_size
 from actfeed_storage.derived.moments import Moments
 from actfeed_storage.format.arrays import ROW_ID
@@ -108,6 +110,8 @@ class StoreSource(Source):
     normalize: str = "none"
     modes: Modes = field(default_factory=dict)
     factors: Mapping[str, NumpyFactors] = field(default_factory=dict)
+    dtype: str | None = None
+    """What activations are cast to."""
     daemon: PrivateDaemon | None = None
     tally: Tally = field(default_factory=Tally)
     make_convert: Callable[["StoreSource"], Convert] | None = None
@@ -166,13 +170,34 @@ class StoreSource(Source):
     def form(self) -> str:
         """The keys, types and row shapes of a batch."""
         located = " at coords" if self.opened.has_coords else ""
+        each = [
+            f"{(out.activation and self.dtype) or out.dtype} {list(out.row_shape)}{located}"
+            for out in self.remote.info.outputs
+        ]
+        if (keys := self.request.outputs.keys) is None:
+            return each[0]
+        return "{" + ", ".join(f"{k!r}: {v}" for k, v in zip(keys, each, strict=False)) + "}"
 
-        def described(value: Any) -> str:
-            if isinstance(value, dict):
-                return "{" + ", ".join(f"{k!r}: {described(v)}" for k, v in value.items()) + "}"
-            return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape[1:])}{located}"
+    @property
+    def summary(self) -> str:
+        request, spec = self.request, self.remote.spec
+        bare = "" if request.outputs.keys else "+".join(spec.outputs[0].arrays) + " "
+        size = "following" if self.follower else f"{self.epoch.count:,} {self.epoch.unit}"
+        chosen = {
+            "subset": spec.subset_name,
+            "where": request.where,
+            "normalize": self.factors and self.normalize,
+        }
+        settings = (f"{name}={value!r}" for name, value in chosen.items() if value)
+        return ", ".join([repr(request.store), bare + self.form, size, *settings])
 
-        return described(self.gather([]))
+    def scaling_plans(self) -> list[ScalingPlan | None]:
+        """For each output that the caller asked for: its plan, if it holds activations."""
+        info = self.remote.info
+        return [
+            ScalingPlan(spec, output, self.factors, self.dtype) if output.activation else None
+            for spec, output in zip(info.spec.outputs, info.outputs, strict=True)
+        ][: len(info.outputs) - self.opened.has_coords]
 
     def stream(self, start: Position, caller: Caller) -> Stream:
         most = _PARCEL_BATCHES if self.options.prefetch else 1
@@ -301,6 +326,7 @@ def open_source(
     where: str | None = None,
     store_rows: int | None = None,
     prefetch: int = 4,
+    dtype: object = None,
     normalize: Normalize = None,
     transport: str = "auto",
     timeout: float | None = None,
@@ -336,6 +362,7 @@ def open_source(
         arguments.choice("transport", transport, ("auto", *TRANSPORTS)),
         arguments.text("name", name),
     )
+    dtype = None if dtype is None else float_name(dtype)
     timeout, credentials = arguments.seconds("timeout", timeout), Credentials(token, tls)
     if transport == "tcp" and (tls or not addresses):
         fault = (
@@ -363,7 +390,9 @@ def open_source(
         opened = open_request(replicas, request, subset, ranks.world_size)
         modes = resolve_modes(normalize, opened.remote.info, request.outputs.keys)
         label = modes_label(normalize, modes)
-        opening = StoreSource(request, opened, options, label, modes, daemon=daemon)
+        opening = StoreSource(request, opened, options, label, modes, dtype=dtype, daemon=daemon)
+        if dtype and not activation_arrays(opened.remote.info):
+            arguments.no_effect("dtype", "no floating-point activation array is read")
         if follow:
             place = Place(replicas, request.store, options.name, ranks.rank)
             stack.callback(place.close)
@@ -385,3 +414,10 @@ def open_source(
         len(share.of(request.batch_size)),
     )
     return dataclasses.replace(opening, factors=factors)
+
+
+def require_known(kind: str, given: Mapping[str, Any]) -> None:
+    """Refuse what `open_source` does not take, in the name of the public class."""
+    known = inspect.signature(open_source).parameters.keys() - {"ranks", "share"}
+    if unknown := given.keys() - known:
+        raise InvalidArgumentError(f"{kind} has no argument {listing(map(str, unknown))}")

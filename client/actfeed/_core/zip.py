@@ -52,6 +52,10 @@ class ZipSource(Source):
     def form(self) -> str:
         return "{" + ", ".join(f"{key!r}: {s.form}" for key, s in self.by_key.items()) + "}"
 
+    @property
+    def summary(self) -> str:
+        return ", ".join(f"{key}=({store.summary})" for key, store in self.by_key.items())
+
     def with_factors(self, factors: Iterator[Mapping[str, NumpyFactors]]) -> Self:
         scaled = {key: store.with_factors(factors) for key, store in self.by_key.items()}
         return replace(self, by_key=scaled)

@@ -27,7 +27,7 @@ class Dataset(Steps[S], IterableDataset[Any]):
     def __init__(self, source: S, opener: TensorOpener) -> None:
         self._device = device = opener.device
         on_device = functools.partial(hand_over, device) if device else None
-        super().__init__(source, opener.ranks, opener.drop_last, on_device)
+        super().__init__(source, opener.ranks, opener.drop_last, opener.restart, on_device)
         self._original = workers.Original(self._cursor, self._reader, device)
         self._address = self._original.address
 
@@ -92,6 +92,12 @@ class Dataset(Steps[S], IterableDataset[Any]):
     def _rest_of_epoch(self) -> Iterator[Any]:
         return self._relayed(True, None, None) if self._is_copy else super()._rest_of_epoch()
 
+    def _whole_pass(self) -> Iterator[Any]:
+        if not self._is_copy:
+            return super()._whole_pass()
+        self._sought = Position(0, 0)
+        return self._rest_of_epoch()
+
     def _relayed(self, epoch: bool, n_steps: int | None, until: int | None) -> Iterator[Any]:
         sought, self._sought = self._sought, None
         return workers.join_pass(self._address, workers.PassRequest(epoch, n_steps, until, sought))
@@ -111,6 +117,9 @@ class _Copy(Dataset[Any]):
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(str(elsewhere_error(f"use {name!r}")))
+
+    def __repr__(self) -> str:
+        return f"<copy of a feed that process {self._address.pid} opened>"
 
     def close(self) -> None:
         """Only the original has anything to close."""

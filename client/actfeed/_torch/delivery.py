@@ -10,7 +10,6 @@ import torch
 from actfeed import sparse
 from actfeed._core.store import StoreSource
 from actfeed._torch.device import Mover
-from actfeed._torch.factors import tensor_factors
 from actfeed._torch.scaling import Scaling
 from actfeed._torch.tensors import to_torch
 from actfeed_storage.base.dtypes import Array, Ids
@@ -23,7 +22,6 @@ class Finish:
     """How the caller wants a store's batches."""
 
     device: torch.device | None
-    dtype: torch.dtype | None
     neighbor_maps: NeighborMaps
 
 
@@ -36,21 +34,15 @@ class Delivery:
         self._keys = source.request.outputs.keys
         self._has_coords = source.opened.has_coords
         self._mover = Mover(finish.device)
-        info, factors = source.remote.info, tensor_factors(source.factors)
-        outputs = list(zip(info.spec.outputs, info.outputs, strict=True))
+        plans = source.scaling_plans()
         with self._mover.working():
-            self.scalings = [
-                Scaling(spec, output, factors, finish.dtype, finish.device)
-                if output.activation
-                else None
-                for spec, output in outputs[: len(outputs) - self._has_coords]
-            ]
-        self.copies = finish.device is not None or any(s and s.copies for s in self.scalings)
+            self._scalings = [Scaling(plan, finish.device) if plan else None for plan in plans]
+        self.copies = finish.device is not None or any(plan and plan.copies for plan in plans)
 
     def __call__(self, arrays: list[Array], lengths: Ids | None) -> Any:
         with self._mover.working():
             values: list[Any] = []
-            for array, scaling in zip(arrays, self.scalings, strict=False):
+            for array, scaling in zip(arrays, self._scalings, strict=False):
                 tensor = self._mover.moved(to_torch(array))
                 values.append(scaling(tensor) if scaling else tensor)
             if lengths is not None:

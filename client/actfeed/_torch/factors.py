@@ -24,7 +24,7 @@ class Factors:
         return factors
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Factors) and bool(numpy_factors(self) == numpy_factors(other))
+        return isinstance(other, Factors) and NumpyFactors.of(self) == NumpyFactors.of(other)
 
 
 @torch.inference_mode(False)
@@ -33,13 +33,3 @@ def tensor_factors(factors: NumpyFactors | Mapping[str, Any]) -> Any:
     if isinstance(factors, Mapping):
         return {name: tensor_factors(each) for name, each in factors.items()}
     return Factors(torch.from_numpy(factors.shift.copy()), torch.from_numpy(factors.scale.copy()))
-
-
-def numpy_factors(given: Any) -> Any:
-    """`given` with a copy of any `Factors` in it as the core's. The core checks all the rest."""
-    if isinstance(given, Mapping):
-        return {name: numpy_factors(each) for name, each in given.items()}
-    if not isinstance(given, Factors):
-        return given
-    both = (torch.as_tensor(v, dtype=torch.float64, device="cpu") for v in vars(given).values())
-    return NumpyFactors(*(values.numpy(force=True).copy() for values in both))

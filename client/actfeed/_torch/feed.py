@@ -9,17 +9,17 @@ import torch
 
 from actfeed._core.request import Arrays
 from actfeed._core.steps import source_of
-from actfeed._core.store import Stats, StoreSource
+from actfeed._core.store import StoreSource
+from actfeed._core.store_steps import StoreSteps
 from actfeed._remote.credentials import TLS
 from actfeed._torch.dataset import Dataset
 from actfeed._torch.device import hand_over
 from actfeed._torch.factors import Factors, tensor_factors
 from actfeed._torch.opening import TensorOpener
-from actfeed_storage.derived.moments import Moments
 from actfeed_storage.order.shuffle import Shuffle
 
 
-class Feed(Dataset[StoreSource]):
+class Feed(Dataset[StoreSource], StoreSteps):
     """A prefetched stream of shuffled batches from a store.
 
     The rows of a step depend only on the store, the selection, `seed`, `shuffle`, `batch_size`
@@ -40,6 +40,7 @@ class Feed(Dataset[StoreSource]):
         where: A filter over the store's columns, such as "position > 0 and norm < 500".
         store_rows: Use only this prefix of the store.
         drop_last: Leave the partial batch out of `for x in feed`.
+        restart: Make every `for x in feed` the whole first epoch, as validation wants.
         rank: This process's place among those that share each batch.
         world_size: How many share it. Both come from torch.distributed by default.
         group: The process group to take them from, such as the data-parallel one.
@@ -74,6 +75,7 @@ class Feed(Dataset[StoreSource]):
         where: str | None = None,
         store_rows: int | None = None,
         drop_last: bool = False,
+        restart: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
@@ -96,16 +98,6 @@ class Feed(Dataset[StoreSource]):
         super().__init__(opener(opener.shared, opener.ranks.share), opener)
 
     @property
-    def num_rows(self) -> int:
-        """The selected rows: those in one epoch, over all ranks."""
-        return self._reader.source.rows
-
-    @property
-    def shuffle(self) -> Shuffle:
-        """The shuffle in use: False, "global", or a `Window` with every field set."""
-        return self._reader.source.shuffle
-
-    @property
     def factors(self) -> dict[str, Factors]:
         """What `normalize` does to each array, to fold into an SAE or give to another feed."""
         return dict(tensor_factors(self._reader.source.factors))
@@ -119,14 +111,3 @@ class Feed(Dataset[StoreSource]):
     def gather(self, row_ids: Any) -> Any:
         """These rows of the store, in this order, in the form of a batch of rows."""
         return hand_over(self._device, source_of(self).gather(row_ids))
-
-    def moments(self, array: str | None = None, *, sample: int | None = None) -> Moments:
-        """The mean, variance and norms of an array's selected rows, as stored.
-
-        Unless they are cached, this reads all those rows, or a fixed `sample` of that many.
-        """
-        return source_of(self).moments(array, sample)
-
-    def stats(self) -> Stats:
-        """What this rank has received, and how long it waited for it."""
-        return self._reader.source.stats()

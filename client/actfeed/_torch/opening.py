@@ -2,28 +2,19 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from actfeed._core import arguments
-from actfeed._core.factors import activation_arrays
+from actfeed._core.ranks import resolve_ranks
+from actfeed._core.run import this_run
 from actfeed._core.source import Ranks, closed_on_error
-from actfeed._core.store import StoreSource, open_source
+from actfeed._core.store import StoreSource, open_source, require_known
 from actfeed._torch.delivery import Delivery, Finish
 from actfeed._torch.device import checked_device
-from actfeed._torch.factors import numpy_factors
 from actfeed._torch.pinning import CudaPinner
-from actfeed._torch.ranks import resolve_ranks
-from actfeed._torch.run import this_run
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.base.arguments import listing
-from actfeed_storage.base.dtypes import float_name
 from actfeed_storage.order.rows import Share
-
-_CORE_ARGUMENTS = inspect.signature(open_source).parameters.keys() - {"ranks", "share"}
 
 
 class TensorOpener:
@@ -41,25 +32,22 @@ class TensorOpener:
         self.device = device = checked_device(self.shared.pop("device", None))
         self._pinner = CudaPinner(device) if device and device.type == "cuda" else None
         self.drop_last = bool(self.shared.pop("drop_last", False))
+        self.restart = bool(self.shared.pop("restart", False))
         self.deferred_maps: list[Mapping[str, Any]] = []
         self._defer_maps = defer_maps
 
     def __call__(self, given: Mapping[str, Any], share: Share) -> StoreSource:
-        own = dict(given, normalize=numpy_factors(given.get("normalize")))
-        dtype, maps = own.pop("dtype", None), arguments.neighbor_maps(own.pop("neighbor_maps", ()))
-        if unknown := own.keys() - _CORE_ARGUMENTS:
-            raise InvalidArgumentError(f"Feed has no argument {listing(map(str, unknown))}")
-        dtype = None if dtype is None else getattr(torch, float_name(dtype))
+        own = dict(given)
+        maps = arguments.neighbor_maps(own.pop("neighbor_maps", ()))
+        require_known("Feed", own)
         with closed_on_error() as stack:
             source = open_source(self.ranks, share, **own)
             stack.callback(source.close)
             if maps and not source.opened.has_coords:
                 raise InvalidArgumentError('neighbor_maps needs unit="items" and a `coords` array')
-            if dtype is not None and not activation_arrays(source.remote.info):
-                arguments.no_effect("dtype", "no floating-point activation array is read")
         if self._defer_maps:
             self.deferred_maps += [each for each in maps if each not in self.deferred_maps]
             maps = ()
         options = dataclasses.replace(source.options, pinner=self._pinner)
         source = dataclasses.replace(source, options=options)
-        return source.map(functools.partial(Delivery, Finish(self.device, dtype, maps)))
+        return source.map(functools.partial(Delivery, Finish(self.device, maps)))

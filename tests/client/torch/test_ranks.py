@@ -3,8 +3,8 @@ import torch
 import torch.distributed as dist
 
 import actfeed
+from actfeed._core.run import this_run
 from actfeed._remote import private, rendezvous
-from actfeed._torch.run import this_run
 from actfeed.errors import ActfeedWarning
 from tests.ranks import run_ranks
 from tests.support import ids_of

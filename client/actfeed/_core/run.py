@@ -6,10 +6,9 @@ import sys
 from typing import Any
 
 import psutil
-import torch.distributed as dist
 
+from actfeed._core.ranks import joined_torch, number_in
 from actfeed._remote.rendezvous import Run
-from actfeed._torch.ranks import number_in
 
 _SIZES = ("WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
@@ -23,7 +22,7 @@ def this_run(world_size: int) -> Run | None:
     environ = os.environ
     declared = max(map(number_in, _SIZES))
     address = f"{environ.get('MASTER_ADDR')}:{environ.get('MASTER_PORT')}"
-    joined = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    joined = dist.get_world_size() if (dist := joined_torch()) else 1
     size = max(declared, joined, world_size)
     if "TORCHELASTIC_RUN_ID" in environ:
         if declared > 1:
@@ -38,7 +37,7 @@ def this_run(world_size: int) -> Run | None:
 
     if size == 1:
         return None
-    if joined > 1 and (meeting_place := _group_store()):
+    if joined > 1 and (meeting_place := _group_store(dist)):
         return Run(meeting_place, size)
     if declared > 1 and environ.get("MASTER_PORT"):
         return Run(address, size)
@@ -58,9 +57,9 @@ def _launcher(variable: str) -> int:
     return 0
 
 
-def _group_store() -> str | None:
+def _group_store(dist: Any) -> str | None:
     """Where the default process group met."""
-    store: Any = dist.distributed_c10d._get_default_store()
+    store = dist.distributed_c10d._get_default_store()
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     if hasattr(store, "port"):

@@ -1,0 +1,1 @@
+"""`NumpyFeed`, which gives NumPy arrays. Nothing here imports torch."""
