@@ -20,6 +20,7 @@ from actfeed_storage.write.committer import Committer
 from actfeed_storage.write.destination import open_sink
 from actfeed_storage.write.items import COORDS, agreed_lengths, appended_item_ends
 from actfeed_storage.write.keeping import POLL_SECONDS, Keeper
+from actfeed_storage.write.names import with_names_in
 from actfeed_storage.write.pieces import LocalPieces, Outline, check_pieces, checked_cover, joined
 from actfeed_storage.write.rows import (
     WriteOptions,
@@ -224,7 +225,7 @@ class Appender:
         self, arrays: Mapping[str, Array], count: int, lengths: Array | None, coords: Array | None
     ) -> tuple[dict[str, Array], Manifest, Ids]:
         """The rows as they will be stored, the manifest that suits them, and their items' ends."""
-        manifest = self._own_committer.manifest
+        manifest = with_names_in(self._own_committer.manifest, arrays, self._options.names)
         arrays = checked_rows(arrays, manifest, self._options, self.rows)
         ends = appended_item_ends(lengths, coords, count, self.rows, self._items)
         if not manifest.arrays:
@@ -266,6 +267,7 @@ class Appender:
             self._row_writer = ShardWriter(self._sink, manifest, manifest.arrays.values())
             if manifest.keep:
                 self._keeper = Keeper(self._sink, committer, recomputes=False)
+        committer.change(names=manifest.names, open_names=manifest.open_names)
         return self._row_writer
 
     @contextmanager
