@@ -21,8 +21,9 @@ check() {
     "$folder/bin/python" -m pytest tests/trainers
 }
 
-check trainers sae_lens \
-    torch==2.13.0 sae-lens==6.57.2 transformer-lens==4.5.0 transformers==5.23.0 datasets==5.2.0
+check trainers 'sae_lens, sparsify' \
+    torch==2.13.0 sae-lens==6.57.2 transformer-lens==4.5.0 transformers==5.23.0 datasets==5.2.0 \
+    eai-sparsify==1.3.3
 
 # Both need torchvision. overcomplete calls a function that matplotlib 3.11 has dropped, and
 # dictionary_learning's nnsight dates from transformers 4.
