@@ -10,6 +10,7 @@ import numpy as np
 
 from actfeed._remote.link import Link
 from actfeed._remote.parcels import output_arrays, receive_data
+from actfeed._remote.quantized import QuantizedOutputs
 from actfeed._remote.replicas import Replicas, Stop
 from actfeed_proto.errors import MismatchError, SubsetMissingError, UnavailableError
 from actfeed_proto.v1 import actfeed_pb2 as pb
@@ -51,11 +52,15 @@ class RemoteFeed:
         """The batches in an epoch, with the partial one."""
         return -(-(ENDLESS if self.follows else self.info.count) // self.spec.batch_size)
 
+    @functools.cached_property
+    def quantized(self) -> QuantizedOutputs:
+        return QuantizedOutputs(self.info)
+
     @property
     def follows(self) -> bool:
         return self.spec.HasField("follow")
 
-    @property
+    @functools.cached_property
     def row_bytes(self) -> int:
         outputs = self.info.outputs
         return sum(math.prod(info.row_shape) * DTYPES[info.dtype].itemsize for info in outputs)
@@ -128,12 +133,14 @@ class RemoteFeed:
             nonlocal done
             while done < len(ids):
                 stop = min(len(ids), done + _GATHER_ROWS)
-                request = pb.GatherRequest(feed=self.spec, row_ids=ids[done:stop].tobytes())
+                request = pb.GatherRequest(
+                    feed=self.spec, row_ids=ids[done:stop].tobytes(), quantized=True
+                )
                 replies = link.replies("Gather", request)
                 for reply, first in replies:
                     data = receive_data(reply.parcel.size, first, replies)
-                    parts = output_arrays(reply.parcel, data, outputs)
-                    for array, part in zip(arrays, parts, strict=True):
+                    parts = output_arrays(reply.parcel, data, self.quantized.sent)
+                    for array, part in zip(arrays, self.quantized.expanded(parts), strict=True):
                         array[done : done + len(part)] = part
                     done += reply.parcel.rows[0]
                 if done != stop:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
+from actfeed._remote.buffers import Buffers
 from actfeed._remote.credits import Credits, Demand
 from actfeed._remote.feed import RemoteFeed
 from actfeed._remote.link import Link, Replies
@@ -19,6 +20,7 @@ from actfeed._remote.transports import TRANSPORTS, InMessages, OutOfReachError, 
 from actfeed_proto.errors import Error, UnavailableError
 from actfeed_proto.status import IdleError
 from actfeed_proto.v1 import actfeed_pb2 as pb
+from actfeed_proto.wire import SPARE_SLOTS
 from actfeed_storage.base.dtypes import Array, Bytes, Ids
 from actfeed_storage.format.arrays import ROW_ID
 from actfeed_storage.order.rows import WHOLE, Position
@@ -105,6 +107,9 @@ class Receiver:
         self._credits: Credits | None = None
         self._queue: queue.SimpleQueue[list[Batch] | str | Failure] = queue.SimpleQueue()
         self._unpacked: deque[Batch] = deque()
+        self._quantized = False
+        expanded = sum(map(bool, feed.quantized.codings))
+        self._expanded = Buffers(expanded * (options.prefetch + SPARE_SLOTS))
         self._stop = Stop()
         self._thread = self._started()
 
@@ -142,6 +147,7 @@ class Receiver:
         self._stop.set()
         self._thread.join()
         self._unpacked.clear()
+        self._expanded = Buffers(0)
         with contextlib.suppress(queue.Empty):
             while True:
                 self._queue.get_nowait()
@@ -192,6 +198,7 @@ class Receiver:
                 second_try = not second_try
 
     def _stream(self, link: Link, transport: InMessages) -> NoReturn:
+        self._quantized = transport.carries_quantized or self._options.keep_quantized
         start = pb.Start(
             feed=self._feed.spec,
             epoch=self._next.epoch,
@@ -200,6 +207,7 @@ class Receiver:
             parcel_batches=self._parcel_batches,
             run=self._options.name,
             mark=self._mark_for(self._next.batch),
+            quantized=self._quantized,
         )
         transport.ask(start)
         self._retire_ring()
@@ -245,7 +253,7 @@ class Receiver:
     def _deliver(self, parcel: pb.Parcel, data: Bytes, began: float) -> None:
         if (parcel.epoch, parcel.batch) != self._next:
             raise Error(f"the daemon sent batch {parcel.epoch, parcel.batch}, not {self._next}")
-        arrays = output_arrays(parcel, data, self._feed.info.outputs)
+        arrays, row_bytes = self._arrays(parcel, data), self._feed.row_bytes
         lengths = item_lengths(parcel, data) if parcel.items else None
         values, row, item = [], 0, 0
         for index, rows in enumerate(parcel.rows):
@@ -257,7 +265,7 @@ class Receiver:
             except Error as error:
                 # A traceback would keep the parcel alive, and with it a slot of the ring.
                 value = error.with_traceback(None)
-            values.append((value, rows, sum(array.nbytes for array in own)))
+            values.append((value, rows, rows * row_bytes))
             row, item = row + rows, item + items
         seconds = (time.perf_counter() - began) / len(values)
         epoch, first = self._next
@@ -271,6 +279,13 @@ class Receiver:
                 for i, (value, rows, nbytes) in enumerate(values)
             ]
         )
+
+    def _arrays(self, parcel: pb.Parcel, data: Bytes) -> list[Array]:
+        if not self._quantized:
+            return output_arrays(parcel, data, self._feed.info.outputs)
+        outputs = self._feed.quantized
+        arrays = output_arrays(parcel, data, outputs.sent)
+        return arrays if self._options.keep_quantized else outputs.expanded(arrays, self._expanded)
 
     def _retire_ring(self) -> None:
         credits, self._credits = self._credits, None

@@ -38,6 +38,8 @@ class StreamOptions:
     transport: str
     name: str
     pinner: Pinner | None = None
+    keep_quantized: bool = False
+    """Whoever converts the batches takes quantised rows as they are, to expand on a device."""
 
 
 class OutOfReachError(Exception):
@@ -48,6 +50,8 @@ class InMessages:
     """One call's transport. The other two fall back on this one for any parcel sent as data."""
 
     name = "grpc"
+    carries_quantized = True
+    """Whether that pays if the host has to expand the rows in any case."""
 
     def __init__(self, link: Link, options: StreamOptions, *, second_try: bool) -> None:
         self._link = link
@@ -90,6 +94,7 @@ class InMessages:
 
 class InRing(InMessages):
     name = "shm"
+    carries_quantized = False  # The daemon expands them as it gathers them, with no further copy.
     _ring: Ring
 
     @staticmethod

@@ -95,16 +95,26 @@ class Names(_message.Message):
     def __init__(self, columns: _Optional[_Mapping[str, Names.List]] = ...) -> None: ...
 
 class ArrayInfo(_message.Message):
-    __slots__ = ("name", "dtype", "row_shape", "activation")
+    __slots__ = ("name", "dtype", "row_shape", "activation", "quantization")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     ROW_SHAPE_FIELD_NUMBER: _ClassVar[int]
     ACTIVATION_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: str
     row_shape: _containers.RepeatedScalarFieldContainer[int]
     activation: bool
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., row_shape: _Optional[_Iterable[int]] = ..., activation: bool = ...) -> None: ...
+    quantization: Quantization
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., row_shape: _Optional[_Iterable[int]] = ..., activation: bool = ..., quantization: _Optional[_Union[Quantization, _Mapping]] = ...) -> None: ...
+
+class Quantization(_message.Message):
+    __slots__ = ("bits", "centre")
+    BITS_FIELD_NUMBER: _ClassVar[int]
+    CENTRE_FIELD_NUMBER: _ClassVar[int]
+    bits: int
+    centre: bytes
+    def __init__(self, bits: _Optional[int] = ..., centre: _Optional[bytes] = ...) -> None: ...
 
 class SubsetPiece(_message.Message):
     __slots__ = ("store", "form", "size", "data")
@@ -312,7 +322,7 @@ class StreamRequest(_message.Message):
     def __init__(self, start: _Optional[_Union[Start, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("feed", "epoch", "batch", "share", "parcel_batches", "ring_slots", "run", "bulk_connections", "mark")
+    __slots__ = ("feed", "epoch", "batch", "share", "parcel_batches", "ring_slots", "run", "bulk_connections", "mark", "quantized")
     FEED_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -322,6 +332,7 @@ class Start(_message.Message):
     RUN_FIELD_NUMBER: _ClassVar[int]
     BULK_CONNECTIONS_FIELD_NUMBER: _ClassVar[int]
     MARK_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZED_FIELD_NUMBER: _ClassVar[int]
     feed: FeedSpec
     epoch: int
     batch: int
@@ -331,7 +342,8 @@ class Start(_message.Message):
     run: str
     bulk_connections: int
     mark: Mark
-    def __init__(self, feed: _Optional[_Union[FeedSpec, _Mapping]] = ..., epoch: _Optional[int] = ..., batch: _Optional[int] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., parcel_batches: _Optional[int] = ..., ring_slots: _Optional[int] = ..., run: _Optional[str] = ..., bulk_connections: _Optional[int] = ..., mark: _Optional[_Union[Mark, _Mapping]] = ...) -> None: ...
+    quantized: bool
+    def __init__(self, feed: _Optional[_Union[FeedSpec, _Mapping]] = ..., epoch: _Optional[int] = ..., batch: _Optional[int] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., parcel_batches: _Optional[int] = ..., ring_slots: _Optional[int] = ..., run: _Optional[str] = ..., bulk_connections: _Optional[int] = ..., mark: _Optional[_Union[Mark, _Mapping]] = ..., quantized: bool = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("start", "stop", "parts")
@@ -420,12 +432,14 @@ class RowIdsRequest(_message.Message):
     def __init__(self, feed: _Optional[_Union[FeedSpec, _Mapping]] = ..., epoch: _Optional[int] = ..., batch: _Optional[int] = ..., mark: _Optional[_Union[Mark, _Mapping]] = ...) -> None: ...
 
 class GatherRequest(_message.Message):
-    __slots__ = ("feed", "row_ids")
+    __slots__ = ("feed", "row_ids", "quantized")
     FEED_FIELD_NUMBER: _ClassVar[int]
     ROW_IDS_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZED_FIELD_NUMBER: _ClassVar[int]
     feed: FeedSpec
     row_ids: bytes
-    def __init__(self, feed: _Optional[_Union[FeedSpec, _Mapping]] = ..., row_ids: _Optional[bytes] = ...) -> None: ...
+    quantized: bool
+    def __init__(self, feed: _Optional[_Union[FeedSpec, _Mapping]] = ..., row_ids: _Optional[bytes] = ..., quantized: bool = ...) -> None: ...
 
 class MomentsRequest(_message.Message):
     __slots__ = ("feed", "array", "sample", "cached_only")

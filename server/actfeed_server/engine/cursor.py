@@ -12,7 +12,7 @@ from actfeed_server.engine.sizing import StreamBuffers
 from actfeed_server.engine.spec import StreamCaller
 from actfeed_server.memory.budget import IDLE_SECONDS, Budget
 from actfeed_storage.base.dtypes import Bytes
-from actfeed_storage.kernels.loops import Rows, gather, send
+from actfeed_storage.kernels.loops import Coding, Rows, gather, send
 from actfeed_storage.order.rows import Batches, Position
 
 _LEAST_PATIENCE_SECONDS = 1.0
@@ -115,7 +115,7 @@ class StreamParcel(Parcel):
         totals = list(map(order.size_of, numbers))
         own = cut(batches, segment.share, cursor.share, first, totals, cursor.buffers.slot_rows)
         ids = at(batches.ids, own.entries).copy()  # A view would keep all of them past the lease.
-        super().__init__(cursor.job.feed.pinned.outputs, ids, own.item_rows)
+        super().__init__(cursor.buffers.outputs, ids, own.item_rows)
         self.start, self.sizes, self.item_counts = start, own.sizes, own.item_counts
         self.gather_seconds = 0.0
         self._counting = threading.Lock()  # Several threads may `send` at once.
@@ -157,15 +157,10 @@ class StreamParcel(Parcel):
         budget, lease = self._cursor.budget, self._lease
         if not (lease and budget.enter(lease)):
             return None
-
-        def locate(name: str, rows: slice) -> Rows:
-            located: Rows = lease.contents.arrays[name](self._entries[rows])
-            return located
-
         try:
             first = self.row_start(start)
             sent, gathering = send(
-                descriptor, self.parts(first, stop, locate), start - first, scratch, seconds
+                descriptor, self.parts(first, stop, self._locate), start - first, scratch, seconds
             )
         finally:
             budget.exit(lease)
@@ -173,18 +168,23 @@ class StreamParcel(Parcel):
             self.gather_seconds += gathering
         return sent
 
-    def take(self, name: str, rows: slice, out: Bytes) -> None:
+    def take(self, name: str, rows: slice, out: Bytes, coding: Coding | None) -> None:
         cursor, lease = self._cursor, self._lease
         if lease and (self._inside or cursor.budget.enter(lease)):
             began = time.perf_counter()
             try:
-                located = lease.contents.arrays[name](self._entries[rows])
                 # Only a ring's parcel is filled from inside, and the client's core reads that next.
-                gather([located], out, None, self._inside)
+                gather([self._locate(name, rows, coding)], out, None, self._inside)
             finally:
                 if not self._inside:
                     cursor.budget.exit(lease)
             self.gather_seconds += time.perf_counter() - began
         else:
-            cursor.job.loader.read_rows(self._readers[name], self.ids[rows], out, cursor.caller)
+            reader = self._readers[name]
+            cursor.job.loader.read_rows(reader, self.ids[rows], out, coding, cursor.caller)
             cursor.check_store()
+
+    def _locate(self, name: str, rows: slice, coding: Coding | None) -> Rows:
+        assert self._lease
+        table, sources, _ = self._lease.contents.arrays[name](self._entries[rows])
+        return Rows(table, sources, coding)

@@ -17,6 +17,7 @@ from actfeed_server.memory.chunks import Pinned, Want
 from actfeed_server.memory.pool import map_memory
 from actfeed_storage.base.dtypes import Bytes, Ids
 from actfeed_storage.io.files import SECTOR
+from actfeed_storage.kernels.loops import Coding
 from actfeed_storage.read.chunks import ChunkReader
 from actfeed_storage.read.take import chunk_groups, take
 
@@ -129,9 +130,13 @@ class Loader:
         if load.failure:
             raise load.failure
 
-    def read_rows(self, reader: ChunkReader, ids: Ids, out: Bytes, caller: Caller) -> None:
-        """Write rows `ids` to `out`, past the cache."""
-        self.wait(self.start(self.row_tasks([(reader, out)], ids), id(caller)), caller)
+    def read_rows(
+        self, reader: ChunkReader, ids: Ids, out: Bytes, coding: Coding | None, caller: Caller
+    ) -> None:
+        """Write rows `ids` to `out`, past the cache, and expanded if there is a `coding`."""
+        self.wait(
+            self.start(self.row_tasks([(reader, out)], ids, coding=coding), id(caller)), caller
+        )
 
     def chunk_tasks(
         self, reader: ChunkReader, want: Want, pinned: Pinned, ended: Callable[[], bool]
@@ -155,6 +160,7 @@ class Loader:
         ids: Ids,
         places: Ids | None = None,
         present: Mapping[ChunkReader, Bytes] | None = None,
+        coding: Coding | None = None,
     ) -> Iterator[Task]:
         """Tasks that write rows `ids` of each array to `out[places]`, reading each chunk once.
 
@@ -168,7 +174,7 @@ class Loader:
             flags = present[reader] if present else None
             for part in chunk_groups(ascending, reader.info.chunk_rows, most):
                 yield functools.partial(
-                    self._pick, reader, ascending[part], places[part], out, flags
+                    self._pick, reader, ascending[part], places[part], out, flags, coding
                 )
 
     def _add_worker(self) -> None:
@@ -257,7 +263,13 @@ class Loader:
         raise UnavailableError("the stream has ended")
 
     def _pick(
-        self, reader: ChunkReader, ids: Ids, places: Ids, out: Bytes, present: Bytes | None
+        self,
+        reader: ChunkReader,
+        ids: Ids,
+        places: Ids,
+        out: Bytes,
+        present: Bytes | None,
+        coding: Coding | None,
     ) -> None:
         if present is not None:
             absent = present[places] == 0
@@ -266,7 +278,7 @@ class Loader:
             return
         started, scratch = time.perf_counter(), self._scratches.pop()
         try:
-            chunks, nbytes = take(reader, ids, out, places, scratch)
+            chunks, nbytes = take(reader, ids, out, places, scratch, coding)
         finally:
             self._scratches.append(scratch)
         self._report(chunks, nbytes, time.perf_counter() - started)

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from actfeed_server.engine.following import START, Origin
 from actfeed_server.engine.listing import Listing
 from actfeed_server.engine.loader import Loader, ReadLimits
 from actfeed_server.engine.parcels import Parcel, parcel_offsets
-from actfeed_server.engine.pinned import PinnedStore, pin_store
+from actfeed_server.engine.pinned import Output, PinnedStore, pin_store
 from actfeed_server.engine.segment import Contents, Filler
 from actfeed_server.engine.spec import Caller, FeedSpec, OutputSpec
 from actfeed_server.memory.budget import Budget, Tenant
@@ -47,7 +47,7 @@ def row_ids(
 
 
 def gather(
-    engine: Engine, spec: FeedSpec, ids: Ids, caller: Caller
+    engine: Engine, spec: FeedSpec, ids: Ids, caller: Caller, *, quantized: bool = False
 ) -> Iterator[tuple[Parcel, Bytes]]:
     """These rows in order, as parcels and their bytes. Each overwrites the bytes of the last."""
 
@@ -57,17 +57,18 @@ def gather(
 
     pinned, ids = engine.on_open_store(spec, holding)
     room = min(_GATHER_BYTES, engine.budget.limit // _GATHER_SHARE)
-    row_bytes = pinned.served_bytes + ROW_PLAN_BYTES
+    outputs = pinned.sent(quantized=quantized)
+    row_bytes = sum(output.row_bytes for output in outputs) + ROW_PLAN_BYTES
     step, reads = max(1, min(len(ids), room // row_bytes)), ReadLimits.within(pinned, room)
     nbytes = step * row_bytes + reads.nbytes
     engine.reserve_for(caller, nbytes, "a gathered row and its decoded chunk")
     loader = engine.loader(spec.store, pinned, reads)
     caller.stack.callback(loader.close)
-    buffer: Bytes = np.zeros(parcel_offsets(pinned.outputs, step)[-1], np.uint8)
+    buffer: Bytes = np.zeros(parcel_offsets(outputs, step)[-1], np.uint8)
     for start in range(0, len(ids), step):
         part = ids[start : start + step]
         with _in_cache(engine.budget, pinned, loader, part, caller) as contents:
-            parcel = _Gathered(pinned, part, contents, loader, caller)
+            parcel = _Gathered(pinned, outputs, part, contents, loader, caller)
             parcel.fill(buffer)
             engine.observer.hit(spec.store, contents.hits if contents else 0)
         engine.check_store(pinned, spec)
@@ -121,20 +122,22 @@ class _Gathered(Parcel):
     def __init__(
         self,
         pinned: PinnedStore,
+        outputs: Sequence[Output],
         ids: Ids,
         contents: Contents | None,
         loader: Loader,
         caller: Caller,
     ) -> None:
-        super().__init__(pinned.outputs, ids)
+        super().__init__(outputs, ids)
         self._readers, self._contents = pinned.readers, contents
         self._loader, self._caller = loader, caller
 
-    def take(self, name: str, rows: slice, out: Bytes) -> None:
+    def take(self, name: str, rows: slice, out: Bytes, coding: loops.Coding | None) -> None:
         if self._contents:
-            loops.gather([self._contents.arrays[name](range(rows.start, rows.stop))], out)
+            located = self._contents.arrays[name](range(rows.start, rows.stop))
+            loops.gather([located._replace(coding=coding)], out)
         else:
-            self._loader.read_rows(self._readers[name], self.ids[rows], out, self._caller)
+            self._loader.read_rows(self._readers[name], self.ids[rows], out, coding, self._caller)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import numpy as np
 from actfeed_server.engine.pinned import Output
 from actfeed_storage.base.dtypes import Bytes, Ids, as_bytes
 from actfeed_storage.format.arrays import ROW_ID
-from actfeed_storage.kernels.loops import Rows
+from actfeed_storage.kernels.loops import Coding, Rows
 
 ALIGNMENT = 64
 
@@ -32,8 +32,8 @@ class Parcel(ABC):
         *self.offsets, self.size = parcel_offsets(outputs, len(ids), items)
 
     @abstractmethod
-    def take(self, name: str, rows: slice, out: Bytes) -> None:
-        """Write a stretch of the parcel's rows of one array."""
+    def take(self, name: str, rows: slice, out: Bytes, coding: Coding | None) -> None:
+        """Write a stretch of the parcel's rows of one array, expanded if there is a `coding`."""
 
     def fill(self, buffer: Bytes, start: int = 0) -> None:
         """Write the parcel's bytes from `start` on, as far as `buffer` goes. It cuts no row."""
@@ -47,10 +47,10 @@ class Parcel(ABC):
                 if info.name == ROW_ID:
                     layers[:, layer] = as_bytes(self.ids[rows])
                 else:
-                    self.take(info.name, rows, layers[:, layer])
+                    self.take(info.name, rows, layers[:, layer], output.codings[layer])
 
     def parts(
-        self, start: int, stop: int, locate: Callable[[str, slice], Rows]
+        self, start: int, stop: int, locate: Callable[[str, slice, Coding | None], Rows]
     ) -> list[list[Rows]]:
         """The same bytes, not yet copied: stacks of layers. Neither end may cut a row."""
         parts: list[list[Rows]] = []
@@ -62,8 +62,10 @@ class Parcel(ABC):
                 continue
             parts.append(
                 [
-                    _whole(as_bytes(self.ids[rows])) if a.name == ROW_ID else locate(a.name, rows)
-                    for a in output.arrays
+                    _whole(as_bytes(self.ids[rows]))
+                    if a.name == ROW_ID
+                    else locate(a.name, rows, c)
+                    for a, c in zip(output.arrays, output.codings, strict=True)
                 ]
             )
         return parts + _padding(stop - start)

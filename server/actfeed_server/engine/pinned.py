@@ -8,10 +8,12 @@ from actfeed_proto.errors import InvalidArgumentError, MismatchError
 from actfeed_server.engine.catalog import Lineage, Snapshot
 from actfeed_server.engine.spec import FeedSpec, OutputSpec
 from actfeed_storage.format.arrays import ROW_ID, ArrayInfo
+from actfeed_storage.kernels.loops import Coding
 from actfeed_storage.read.chunks import ChunkReader
 from actfeed_storage.read.store import Store
 
 _MAX_ARRAYS = 4096
+_MOST_CENTRE_BYTES = 32 << 20  # They travel in one message.
 _ROW_ID_INFO = ArrayInfo(ROW_ID, "int64", (), 1)
 
 
@@ -19,6 +21,14 @@ _ROW_ID_INFO = ArrayInfo(ROW_ID, "int64", (), 1)
 class Output:
     arrays: tuple[ArrayInfo, ...]
     stacked: bool
+    codings: tuple[Coding | None, ...]
+    """For each array, what expands its rows on their way into a parcel."""
+
+    @property
+    def bits(self) -> int:
+        """Those in which all of its arrays are quantised, or else 0."""
+        first, *others = {coding.bits if coding else 0 for coding in self.codings}
+        return 0 if others else first
 
     @property
     def row_bytes(self) -> int:
@@ -32,6 +42,7 @@ class PinnedStore:
     rows: int
     outputs: tuple[Output, ...]
     readers: Mapping[str, ChunkReader]
+    """Quantised rows come from these, and stay in memory, as they are stored."""
     cache_keys: Mapping[str, Hashable]
 
     @cached_property
@@ -43,6 +54,22 @@ class PinnedStore:
     def served_bytes(self) -> int:
         """One row of each output."""
         return sum(output.row_bytes for output in self.outputs)
+
+    @cached_property
+    def sendable_bits(self) -> list[int]:
+        """For each output, the bits in which it can be sent for the client to expand, or 0."""
+        codings = (coding for output in self.outputs for coding in output.codings if coding)
+        fits = sum(coding.centre.nbytes for coding in codings) <= _MOST_CENTRE_BYTES
+        return [output.bits if fits else 0 for output in self.outputs]
+
+    def sent(self, *, quantized: bool) -> tuple[Output, ...]:
+        """The outputs as they lie in a parcel, for a client that takes quantised rows or not."""
+        return tuple(
+            Output(tuple(a.stored for a in each.arrays), each.stacked, (None,) * len(each.arrays))
+            if quantized and bits
+            else each
+            for each, bits in zip(self.outputs, self.sendable_bits, strict=True)
+        )
 
 
 def store_for(store: Store, names: Sequence[str]) -> Store:
@@ -74,7 +101,7 @@ def pin_store(snapshot: Snapshot, spec: FeedSpec) -> PinnedStore:
         snapshot.lineage,
         rows,
         tuple(_output(store, output) for output in wanted),
-        {name: store.reader(name) for name in stored},
+        {name: store.stored_reader(name) for name in stored},
         {name: (snapshot.lineage, name, store.cache_key(name)) for name in stored},
     )
 
@@ -103,4 +130,5 @@ def _output(store: Store, output: OutputSpec) -> Output:
                 f"cannot stack {first.name!r} ({first.dtype} {list(first.row_shape)}) with "
                 f"{other.name!r} ({other.dtype} {list(other.row_shape)}); list them separately"
             )
-    return Output(arrays, output.stacked)
+    codings = tuple(store.coding(info.name) if info.quantization else None for info in arrays)
+    return Output(arrays, output.stacked, codings)

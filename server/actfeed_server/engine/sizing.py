@@ -10,6 +10,7 @@ from actfeed_server.engine.choice import PLAN_SHARE, ROW_PLAN_BYTES, SEGMENT_BYT
 from actfeed_server.engine.feeds import ResolvedFeed
 from actfeed_server.engine.loader import ReadLimits
 from actfeed_server.engine.parcels import ALIGNMENT, parcel_offsets
+from actfeed_server.engine.pinned import Output
 from actfeed_server.engine.spec import StreamSpec
 from actfeed_storage.order.rows import Share
 from actfeed_storage.order.shuffle import DEFAULT_LANES, Window, resolved_fields
@@ -66,6 +67,7 @@ class StreamBuffers:
     Each bulk connection has a piece of its own.
     """
 
+    outputs: tuple[Output, ...]
     parcel_batches: int
     slot_rows: int
     slot_bytes: int
@@ -83,11 +85,16 @@ class StreamBuffers:
         `copies` is how many whole batches the job's streams take between them: about 1 for the
         ranks of one run, and more in a sweep.
         """
-        order, share, outputs = feed.order, stream.share, feed.pinned.outputs
+        order, share, outputs = (
+            feed.order,
+            stream.share,
+            feed.pinned.sent(quantized=stream.quantized),
+        )
         window = window_rows(feed) * feed.pinned.read_bytes
         part = fraction(share) / max(1, copies)
         room = int(part * _allowance(fair, limit, window, has_ranks=fraction(share) < 1))
         rows = max(1, order.batch_rows(share))
+        # Expanded, since that is what a parcel costs its client.
         batch_bytes = rows * feed.pinned.served_bytes
         fitting = _parcel_bytes(stream, room, by_item=feed.spec.by_item) // batch_bytes
         plan_bytes = ROW_PLAN_BYTES
@@ -116,7 +123,7 @@ class StreamBuffers:
             useful = min(slot_bytes // LEAST_STRIPE_BYTES, room // in_pieces)
             connections = max(1, min(stream.connections, useful))
         nbytes = slots * slot_bytes + max(1, connections) * in_pieces + rows * plan_bytes
-        return cls(batches, rows, slot_bytes, slots, piece_bytes, connections, nbytes)
+        return cls(outputs, batches, rows, slot_bytes, slots, piece_bytes, connections, nbytes)
 
 
 def window_rows(feed: ResolvedFeed) -> int:

@@ -52,6 +52,8 @@ class StreamSpec:
     """The most slots that the caller can use. With 0, parcels are sent in pieces."""
     connections: int = 0
     """The most bulk connections that the caller can use."""
+    quantized: bool = False
+    """The caller expands quantised rows itself."""
 
 
 class Waiter(Protocol):

@@ -56,7 +56,8 @@ def gather(engine: Engine, call: Call, request: pb.GatherRequest) -> None:
     if len(data) % 8:
         raise InvalidArgumentError(f"{len(data):,} bytes are not a list of int64 row ids")
     ids = np.frombuffer(data, np.int64)
-    for parcel, rows in lookups.gather(engine, feed_spec(request.feed), ids, call):
+    spec = feed_spec(request.feed)
+    for parcel, rows in lookups.gather(engine, spec, ids, call, quantized=request.quantized):
         header = pb.Parcel(rows=[len(parcel.ids)], offsets=parcel.offsets, size=parcel.size)
         call.send(frames(header, [rows]))
         call.wait_sent()

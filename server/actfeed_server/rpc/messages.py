@@ -69,7 +69,9 @@ def stream_spec(start: pb.Start, feed: ResolvedFeed) -> StreamSpec:
         )
     position = feed.position(start.epoch, start.batch)
     connections = min(start.bulk_connections, MOST_CONNECTIONS)
-    return StreamSpec(position, share, start.parcel_batches, start.ring_slots, connections)
+    return StreamSpec(
+        position, share, start.parcel_batches, start.ring_slots, connections, start.quantized
+    )
 
 
 def store_info(store: Store, commit_at: int | None) -> pb.StoreInfo:
@@ -108,7 +110,7 @@ def feed_info(feed: ResolvedFeed) -> pb.FeedInfo:
         pinned.follow.CopyFrom(pb.Follow(**{**follow._asdict(), "medians": medians}))
     return pb.FeedInfo(
         spec=pinned,
-        outputs=map(_output_info, feed.pinned.outputs),
+        outputs=map(_output_info, feed.pinned.outputs, feed.pinned.sendable_bits),
         count=feed.first_count if isinstance(feed, FollowedFeed) else feed.order.count,
         rows=feed.rows,
         selection=feed.digest,
@@ -149,8 +151,11 @@ def _array_info(info: ArrayInfo) -> pb.ArrayInfo:
     )
 
 
-def _output_info(output: Output) -> pb.ArrayInfo:
+def _output_info(output: Output, bits: int) -> pb.ArrayInfo:
     info = _array_info(output.arrays[0])
     if output.stacked:
         info.row_shape.insert(0, len(output.arrays))
+    if bits:
+        centres = (coding.centre.tobytes() for coding in output.codings if coding)
+        info.quantization.CopyFrom(pb.Quantization(bits=bits, centre=b"".join(centres)))
     return info

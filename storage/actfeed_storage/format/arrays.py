@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from actfeed_proto.errors import LimitError
 from actfeed_storage.base.dtypes import DTYPES, Array, Bytes, is_float
 from actfeed_storage.base.sizes import format_size
+from actfeed_storage.kernels.loops import stored_bytes
 
 ROW_ID = "row_id"
 BLOCK_BYTES = 128 << 10
@@ -14,6 +16,16 @@ BLOCK_BYTES = 128 << 10
 _MAX_CHUNK_BYTES = 1 << 30
 _WINDOW_BYTES = 1 << 30
 _MIN_WINDOW_ROWS = 65_536
+
+
+class Quantization(NamedTuple):
+    """Values of this type and shape are stored in `bits` bits each, as distances from a centre."""
+
+    bits: int
+    dtype: str
+    row_shape: tuple[int, ...]
+    centre: str = ""
+    """The name of its file. It is empty until the array has rows."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +37,15 @@ class ArrayInfo:
     row_shape: tuple[int, ...]
     chunk_rows: int
     digest: str = ""
+    quantization: Quantization | None = None
+
+    @property
+    def stored(self) -> "ArrayInfo":
+        """The array as its chunks hold it: itself, or plain bytes if it is quantised."""
+        if not (quantization := self.quantization):
+            return self
+        size = stored_bytes(math.prod(quantization.row_shape), quantization.bits)
+        return replace(self, dtype="uint8", row_shape=(size,))
 
     @property
     def row_bytes(self) -> int:
@@ -36,7 +57,7 @@ class ArrayInfo:
 
     @property
     def is_activation(self) -> bool:
-        return bool(self.row_shape) and is_float(self.dtype)
+        return bool(self.quantization or (self.row_shape and is_float(self.dtype)))
 
     def from_bytes(self, data: Bytes) -> Array:
         """Rows of this array, given as contiguous bytes, in their own type and shape."""
@@ -45,12 +66,12 @@ class ArrayInfo:
 
 def widest(arrays: Iterable[ArrayInfo]) -> ArrayInfo:
     """The array that a store's layout and shuffle suit: activations, if there are any."""
-    return max(arrays, key=lambda array: (array.is_activation, array.row_bytes))
+    return max(arrays, key=lambda array: (array.is_activation, array.stored.row_bytes))
 
 
 def default_shuffle(arrays: Iterable[ArrayInfo]) -> tuple[int, int]:
     """The default `(block_rows, window_rows)` for a store of these arrays."""
-    row_bytes = widest(arrays).row_bytes
+    row_bytes = widest(arrays).stored.row_bytes
     return rows_in_block(row_bytes), max(_MIN_WINDOW_ROWS, _WINDOW_BYTES // row_bytes)
 
 

@@ -16,8 +16,9 @@ import numpy as np
 
 from actfeed_storage.base.dtypes import Bytes, Ids, bits_name
 from actfeed_storage.format.arrays import ArrayInfo
-from actfeed_storage.format.manifest import ATTRIBUTE, ITEM_ENDS, Manifest
+from actfeed_storage.format.manifest import ATTRIBUTE, ITEM_ENDS, QUANTIZATION, Manifest
 from actfeed_storage.io.files import SECTOR
+from actfeed_storage.kernels.loops import GROUP
 
 TRAILER = struct.Struct("<I4sIIQ")
 """After a chunk's bytes: their crc32c, then the tag: magic, salt, rows written, chunk number."""
@@ -37,6 +38,7 @@ def array_salt(store_id: str, name: str) -> int:
 @dataclass(frozen=True)
 class Layout:
     info: ArrayInfo
+    """As it is stored."""
     store_id: str
     shard_rows: int
     compression: str | None
@@ -45,7 +47,7 @@ class Layout:
     def of(cls, manifest: Manifest, info: ArrayInfo) -> "Layout":
         if info == ITEM_ENDS:
             return cls(info, manifest.id, _ITEM_SHARD_ROWS, None)
-        return cls(info, manifest.id, manifest.shard_rows, manifest.compression)
+        return cls(info.stored, manifest.id, manifest.shard_rows, manifest.compression)
 
     @cached_property
     def shard_chunks(self) -> int:
@@ -111,6 +113,10 @@ class Layout:
             "index_codecs": [raw, checksum],
             "index_location": "end",
         }
+        note: dict[str, Any] = {"dtype": info.dtype, "salt": self.salt}
+        if quantization := info.quantization:
+            row_shape = list(quantization.row_shape)
+            note[QUANTIZATION] = {**quantization._asdict(), "row_shape": row_shape, "group": GROUP}
         return {
             "zarr_format": 3,
             "node_type": "array",
@@ -123,5 +129,5 @@ class Layout:
             },
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
             "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
-            "attributes": {ATTRIBUTE: {"dtype": info.dtype, "salt": self.salt}},
+            "attributes": {ATTRIBUTE: note},
         }

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import re
 import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -10,11 +11,13 @@ from typing import Any, NamedTuple
 
 from actfeed_proto.errors import CorruptDataError, InvalidArgumentError
 from actfeed_storage.base.dtypes import DTYPES
-from actfeed_storage.format.arrays import ROW_ID, ArrayInfo
+from actfeed_storage.format.arrays import ROW_ID, ArrayInfo, Quantization
+from actfeed_storage.kernels.loops import BITS, VALUE_TYPES
 
 FORMAT_VERSIONS = (1, 2)
-"""Version 2 is only for a store with `pages` or `dropped` rows, which an older reader misreads."""
+"""Version 2 is only for what an older reader misreads: pages, dropped rows, quantised arrays."""
 ATTRIBUTE = "actfeed"
+QUANTIZATION = "quantization"
 METADATA = "zarr.json"
 GROUP = {"zarr_format": 3, "node_type": "group"}
 PRIVATE_GROUP = "_actfeed"
@@ -37,6 +40,7 @@ _OPTIONAL = (
     "bookmark",
     "names",
     "open_names",
+    "losses",
 )
 
 
@@ -54,6 +58,17 @@ class Commit(NamedTuple):
 class End(NamedTuple):
     rows: int
     items: int
+
+
+class Loss(NamedTuple):
+    """The share of their variance that some rows lost when they were quantised."""
+
+    rows: int = 0
+    share: float = 0.0
+
+    def joined(self, other: "Loss") -> "Loss":
+        rows = self.rows + other.rows
+        return Loss(rows, (self.rows * self.share + other.rows * other.share) / max(1, rows))
 
 
 class Page(NamedTuple):
@@ -100,6 +115,8 @@ class Manifest:
     """For each column that has named values, what its codes 0, 1, ... stand for."""
     open_names: tuple[str, ...] = ()
     """Those columns whose names were not declared, so that later rows may bring more."""
+    losses: Mapping[str, Loss] = field(default_factory=dict)
+    """For each quantised array, that of a sample of its rows."""
 
     @property
     def head(self) -> Commit:
@@ -111,10 +128,11 @@ class Manifest:
 
     def to_attribute(self) -> dict[str, Any]:
         fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
-        fields["arrays"] = [dataclasses.asdict(array) for array in self.arrays.values()]
+        fields["arrays"] = [_array_fields(array) for array in self.arrays.values()]
         fields["dropped"] = [[rows.start, rows.stop] for rows in self.dropped]
         fields = {name: value for name, value in fields.items() if value or name not in _OPTIONAL}
-        version = 2 if self.pages or self.dropped else 1
+        quantized = any(array.quantization for array in self.arrays.values())
+        version = 2 if self.pages or self.dropped or quantized else 1
         return {"format_version": version, "rows": self.head.rows, **fields}
 
 
@@ -158,17 +176,28 @@ def check_array_name(name: object) -> str:
     return name
 
 
+def _array_fields(array: ArrayInfo) -> dict[str, Any]:
+    fields = dataclasses.asdict(array)
+    if quantization := fields.pop(QUANTIZATION):
+        fields[QUANTIZATION] = {"bits": quantization.bits, "centre": quantization.centre}
+    return fields
+
+
+def _array(fields: Mapping[str, Any], rows: int) -> ArrayInfo:
+    name, dtype = check_array_name(fields["name"]), fields["dtype"]
+    row_shape, quantization = tuple(_count(size, 1) for size in fields["row_shape"]), None
+    if QUANTIZATION in fields:
+        bits, centre = _count(fields[QUANTIZATION]["bits"], 0), fields[QUANTIZATION]["centre"]
+        is_named = re.fullmatch(r"centre-[0-9a-f]{32}", centre) or not (centre or rows)
+        if not (bits in BITS and dtype in VALUE_TYPES and row_shape and is_named):
+            raise ValueError(f"array {name!r} has an impossible quantization")
+        quantization = Quantization(bits, dtype, row_shape, centre)
+    chunk_rows = _count(fields["chunk_rows"], 1)
+    return ArrayInfo(name, dtype, row_shape, chunk_rows, str(fields["digest"]), quantization)
+
+
 def _checked(fields: Mapping[str, Any]) -> Manifest:
-    arrays = [
-        ArrayInfo(
-            check_array_name(array["name"]),
-            array["dtype"],
-            tuple(_count(size, 1) for size in array["row_shape"]),
-            _count(array["chunk_rows"], 1),
-            str(array["digest"]),
-        )
-        for array in fields["arrays"]
-    ]
+    arrays = [_array(array, fields["rows"]) for array in fields["arrays"]]
     least = 1 if arrays else 0
     manifest = Manifest(
         id=uuid.UUID(hex=fields["id"]).hex,
@@ -191,6 +220,7 @@ def _checked(fields: Mapping[str, Any]) -> Manifest:
         ),
         names={column: _texts(names) for column, names in fields.get("names", {}).items()},
         open_names=_texts(fields.get("open_names", [])),
+        losses={a: Loss(_count(n, 1), float(s)) for a, (n, s) in fields.get("losses", {}).items()},
     )
     for array in arrays:
         if array.dtype not in DTYPES or manifest.shard_rows % array.chunk_rows:

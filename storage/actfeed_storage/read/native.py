@@ -1,20 +1,22 @@
 """A store that actfeed wrote."""
 
 import bisect
-import dataclasses
 import functools
 from collections.abc import Hashable, Iterable, Iterator
 
 from actfeed_storage.base.dtypes import Array, Bytes, Ids
 from actfeed_storage.format.arrays import ArrayInfo, check_chunk_bytes
+from actfeed_storage.format.centres import read_coding
 from actfeed_storage.format.history import History
 from actfeed_storage.format.layout import Layout
 from actfeed_storage.format.manifest import ITEM_ENDS, Manifest
 from actfeed_storage.io.files import Files
+from actfeed_storage.kernels.loops import Coding
 from actfeed_storage.order.selection import Selection
 from actfeed_storage.read.advice import Chunking
 from actfeed_storage.read.chunks import ChunkReader, ConvertingReader
 from actfeed_storage.read.dropped import DroppableReader, require_held
+from actfeed_storage.read.expanding import expanding_reader
 from actfeed_storage.read.scan import SERIAL, Scan, ScanOptions
 from actfeed_storage.read.store import Store
 from actfeed_storage.read.tagged_reader import TaggedReader
@@ -35,6 +37,7 @@ class NativeStore(Store):
         self.provenance = manifest.provenance
         self.finished = manifest.finished
         self.names, self.open_names = manifest.names, manifest.open_names
+        self._codings: dict[str, Coding | None] = {}
         self._shapes = {name: (self.rows, *info.row_shape) for name, info in self.arrays.items()}
         self._views = {name: View(name, shape) for name, shape in self._shapes.items()}
 
@@ -48,6 +51,14 @@ class NativeStore(Store):
         if self.manifest:  # An append leaves the full chunks as they were.
             return self.files.location, self.manifest.id, self.array(name)
         return super().cache_key(name)
+
+    def coding(self, name: str) -> Coding | None:
+        # A view of part of a row, or of several rows in one, is expanded as it is read.
+        return self._coding(name) if self.array(name).quantization else None
+
+    def stored_reader(self, name: str) -> ChunkReader:
+        info = self.array(name)
+        return self.open_reader(info) if info.quantization else self.reader(name)
 
     def items_at(self, rows: int) -> int:
         return self._history.find(rows)[1].items if self.manifest else super().items_at(rows)
@@ -108,17 +119,25 @@ class NativeStore(Store):
     def _written_array(self, name: str) -> ArrayInfo:
         return self._written.arrays[self._view(name).array]
 
+    def _coding(self, array: str) -> Coding | None:
+        if array not in self._codings:
+            self._codings[array] = read_coding(self.files, self._written.arrays[array])
+        return self._codings[array]
+
     def _commit_identity(self, rows: int) -> str:
         return f"{self._written.id}-{self._history.find(rows)[1].hash}"
 
     def _stored(self, name: str, view: View) -> ArrayInfo:
         whole = self._written.arrays[view.array]
-        return dataclasses.replace(
-            whole, name=name, row_shape=view.row_shape, chunk_rows=whole.chunk_rows * view.fan
-        )
+        if name == whole.name and not view.picks:
+            return whole
+        chunk_rows = whole.chunk_rows * view.fan
+        return ArrayInfo(name, whole.dtype, view.row_shape, chunk_rows, whole.digest)
 
     def _open(self, view: View, info: ArrayInfo) -> ChunkReader:
-        whole = self.open_reader(self._written.arrays[view.array])
+        whole = self.open_reader(written := self._written.arrays[view.array])
+        if coding := self._coding(view.array):
+            whole = expanding_reader(whole, written, coding)
         region = (slice(None), *(slice(None) if pick is None else pick for pick in view.picks))
 
         def pick_layer(rows: Array, chunk: Bytes) -> None:

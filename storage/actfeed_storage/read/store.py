@@ -21,6 +21,7 @@ from actfeed_storage.format.arrays import (
 from actfeed_storage.format.history import History
 from actfeed_storage.format.manifest import Manifest
 from actfeed_storage.io.files import Files
+from actfeed_storage.kernels.loops import Coding
 from actfeed_storage.order.selection import Selection
 from actfeed_storage.read.advice import Chunking, layout_problem, rewrite_command
 from actfeed_storage.read.chunks import ChunkReader
@@ -141,6 +142,14 @@ class Store(ABC):
         view = self._view(self.array(name).name)
         stored, encoding = self._open(view, self._stored(name, view)), self._encoding(view)
         return encoding.reader(stored) if encoding else stored
+
+    def coding(self, name: str) -> Coding | None:
+        """What expands the rows of `stored_reader`, if they are quantised."""
+        return None
+
+    def stored_reader(self, name: str) -> ChunkReader:
+        """As `reader`, but an array that has a `coding` stays quantised."""
+        return self.reader(name)
 
     def default_array(self) -> str:
         """The array meant when a feed names none."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from actfeed_storage.base.dtypes import Array, Bytes, Ids
 from actfeed_storage.format.arrays import ArrayInfo
-from actfeed_storage.kernels.loops import Rows, gather
+from actfeed_storage.kernels.loops import Coding, Rows, gather
 from actfeed_storage.read.chunks import ChunkReader
 
 _SCRATCH_BYTES = 1 << 20
@@ -25,7 +25,12 @@ def chunk_groups(ascending: Ids, chunk_rows: int, most: int) -> Iterator[slice]:
 
 
 def take(
-    reader: ChunkReader, ascending: Ids, out: Bytes, places: Ids | None, scratch: Bytes
+    reader: ChunkReader,
+    ascending: Ids,
+    out: Bytes,
+    places: Ids | None,
+    scratch: Bytes,
+    coding: Coding | None = None,
 ) -> tuple[int, int]:
     """Write these rows to `out[places]`. Returns how many chunks and bytes that read.
 
@@ -36,7 +41,7 @@ def take(
     chunks = numbers[np.diff(numbers, prepend=-1) > 0]
     buffers = scratch[: len(chunks) * info.chunk_bytes].reshape(len(chunks), info.chunk_bytes)
     nbytes = reader.read(chunks.tolist(), list(buffers))
-    pick_rows(info, chunks, buffers, ascending, out, places)
+    pick_rows(info, chunks, buffers, ascending, out, places, coding)
     return len(chunks), nbytes
 
 
@@ -52,9 +57,15 @@ def take_rows(reader: ChunkReader, ids: Ids) -> Array:
 
 
 def pick_rows(
-    info: ArrayInfo, chunks: Ids, data: Bytes, ids: Ids, out: Bytes, places: Ids | None
+    info: ArrayInfo,
+    chunks: Ids,
+    data: Bytes,
+    ids: Ids,
+    out: Bytes,
+    places: Ids | None,
+    coding: Coding | None = None,
 ) -> None:
     """Write the rows `ids` to `out[places]`, from `data`, which holds the ascending `chunks`."""
     numbers = ids // info.chunk_rows
     sources = ids + (chunks.searchsorted(numbers) - numbers) * info.chunk_rows
-    gather([Rows(data.reshape(-1, info.row_bytes), sources)], out, places)
+    gather([Rows(data.reshape(-1, info.row_bytes), sources, coding)], out, places)

@@ -52,7 +52,9 @@ def verify(
     readers = []
     for name in dict.fromkeys([*store.arrays, *store.left_out]):
         try:
-            readers.append(store.for_arrays([name]).reader(name))
+            own = store.for_arrays([name])
+            readers.append(own.stored_reader(name))
+            own.coding(name)
         except Error as error:
             harmless = not isinstance(error, CorruptDataError)
             yield Finding(name, store.files.location, None, str(error), harmless=harmless)

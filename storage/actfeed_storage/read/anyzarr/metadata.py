@@ -14,7 +14,7 @@ import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.base.dtypes import DTYPES, bits_name
-from actfeed_storage.format.manifest import ATTRIBUTE
+from actfeed_storage.format.manifest import ATTRIBUTE, QUANTIZATION
 from actfeed_storage.read.anyzarr.faults import REWRITE, Unsupported
 from actfeed_storage.read.anyzarr.nodes import Document, damaged, unknown_fields
 from actfeed_storage.read.anyzarr.pipeline import Shape, v2_pipeline
@@ -101,6 +101,8 @@ def _parse_v3(document: Document, prefix: str) -> StoredArray:
     chunking = v3_chunking(document["codecs"], file_shape, bits, parsed.fill_value)
     # One array of a store that actfeed wrote, opened alone, names its real type.
     note = (document.get("attributes") or {}).get(ATTRIBUTE)
+    if isinstance(note, dict) and QUANTIZATION in note:
+        raise Unsupported("is quantised, and is read only as part of its store; open that")
     real = note.get("dtype") if isinstance(note, dict) else None
     if isinstance(real, str) and real in DTYPES and bits_name(real) == dtype:
         dtype = real
