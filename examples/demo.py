@@ -86,29 +86,22 @@ def train(sae: TopKSAE, feed: actfeed.Feed) -> None:
 @torch.no_grad()
 def unexplained(sae: TopKSAE, feed: actfeed.Feed) -> float:
     """The share of the variance of the feed's rows that the reconstruction misses."""
-    x = torch.cat([batch["resid"] for batch in feed])
+    x = torch.cat(list(feed))
     return float((sae(x) - x).square().sum() / (x - x.mean(dim=0)).square().sum())
 
 
-@torch.no_grad()
 def show_features(sae: TopKSAE, feed: actfeed.Feed, count: int = 6) -> None:
-    """Print the places that most excite a few features."""
-    batches = [(*sae.encode(batch["resid"]), batch["row_id"]) for batch in feed]
-    values, indices, row_ids = map(torch.cat, zip(*batches, strict=True))
-    strengths = torch.zeros(len(row_ids), FEATURES).scatter_(1, indices, values)
-    top = strengths.topk(12, dim=0)
-    # A row's id leads back to all that the store holds about it.
-    tokens = feed.gather(row_ids[top.indices].flatten())["token"].view_as(top.indices)
-    # Many features stand for one token, and a few fire everywhere. The rest are more telling.
-    varied = torch.tensor([len(column.unique()) >= 5 for column in tokens.T])
-    rates = (strengths > 0).float().mean(dim=0)
-    for feature in (top.values[-1] * varied * (rates < 0.03)).topk(count).indices.tolist():
-        print(f"\nFeature {feature} fires on {rates[feature]:.1%} of rows:")
-        fired = tokens[:, feature].tolist()
-        firsts = [fired.index(token) for token in dict.fromkeys(fired)]
-        rows = row_ids[top.indices[firsts[:4], feature]]
-        for before, token, after in actfeed.text_around(feed, rows):
+    """Print the places that most excite a few features, and save a page of them all."""
+    top = actfeed.top_examples(feed, sae.encode, k=12, features=FEATURES)
+    # Features that fire everywhere, or hardly ever, are the least telling.
+    telling = top[(top.density > 0.002) & (top.density < 0.03)]
+    for feature in telling[telling.values[:, -1].argsort(descending=True)[:count]]:
+        print(f"\nFeature {feature.features.item()} fires on {feature.density.item():.1%} of rows:")
+        for before, token, after in actfeed.text_around(feed, feature.row_ids[0, :4]):
             print(f"  {before[-48:]:>48}[{token}]{after[:24]}")
+    page = FOLDER / "features.html"
+    top.save_html(page, title=f"{MODEL}, {LAYER}")
+    print(f"\nSearch all {FEATURES} features in a browser: {page.as_uri()}")
 
 
 def main() -> None:
@@ -132,7 +125,7 @@ def main() -> None:
         actfeed.Feed(
             "acts",
             server=server,
-            arrays=["resid", "token", "row_id"],
+            arrays="resid",
             where=HELD_OUT,
             normalize=feed.factors,  # Scaled exactly as the training rows are.
             dtype=torch.float32,

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from actfeed._numpy.feed import NumpyFeed
     from actfeed._remote.credentials import TLS
     from actfeed._text import text_around
+    from actfeed._top.api import top_examples
     from actfeed._torch.aligned import Aligned
     from actfeed._torch.buffer import TensorBuffer
     from actfeed._torch.factors import Factors
@@ -42,6 +43,7 @@ _MODULES = {
     "harvest": "actfeed._harvest.api",
     "suggest_batch_size": "actfeed._batch_size.suggest",
     "text_around": "actfeed._text",
+    "top_examples": "actfeed._top.api",
     "tune_batch_size": "actfeed._batch_size.tune",
 }
 
@@ -62,6 +64,7 @@ __all__ = [
     "harvest",
     "suggest_batch_size",
     "text_around",
+    "top_examples",
     "tune_batch_size",
 ]
 
