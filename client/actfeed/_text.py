@@ -55,9 +55,10 @@ def text_around(
     after: int = 4,
     tokenizer: Any = None,
 ) -> list[Excerpt]:
-    """`(before, token, after)` as text for each row, never reaching into another `doc`.
+    """`(before, token, after)` as text for each row, within the sequence that the model read.
 
-    The text stops where rows were left out of the store. A shuffled copy is refused.
+    Only a packed sequence has text of several documents. The text also stops where rows were left
+    out of the store. A shuffled copy is refused.
 
     Args:
         source: The path or URL of a store that has a `token` column, or any feed of one,
@@ -169,7 +170,7 @@ def _around(store: _Tokens, row_ids: Any, before: int, after: int, tokenizer: An
     gathered = zip(store.columns, store.gather(windows), strict=True)
     columns = {name: values.reshape(wanted.shape) for name, values in gathered}
     tokenizer = _tokenizer(store.provenance, tokenizer, columns["token"])
-    joined = (np.diff(windows) == 1) & _follows(columns, store.provenance.get("context"))
+    joined = (np.diff(windows) == 1) & _follows(columns, store.provenance.get("pack") is True)
     if store.sequence_rows:
         joined &= windows[:, 1:] % store.sequence_rows != 0
     stretches = np.cumsum(np.pad(~joined, ((0, 0), (1, 0))), axis=1)
@@ -188,10 +189,11 @@ def _check_in_order(store: _Tokens) -> None:
         for step in (steps if isinstance(steps, list) else [])
         if isinstance(step, dict) and step.keys() & {"subset", "where", "shuffle_seed"}
     ]
+    is_filtered = "hooks" in store.provenance and "where" in store.provenance  # By its harvest.
     if any("shuffle_seed" in step for step in moves):
         fault = "were shuffled"
-    elif len(moves) > 1:
-        fault = "were chosen in several conversions"
+    elif len(moves) + is_filtered > 1:
+        fault = "were chosen more than once"
     elif moves and SOURCE_ROW not in store.columns:
         fault = f"were chosen from another's, and it has lost {SOURCE_ROW!r}"
     else:
@@ -202,20 +204,13 @@ def _check_in_order(store: _Tokens) -> None:
     )
 
 
-def _follows(columns: Mapping[str, Array], context: object) -> Array:
-    """For each row of a line but the first, whether it is the next token of the same text."""
+def _follows(columns: Mapping[str, Array], is_packed: bool) -> Array:
+    """For each row of a line but the first, whether it is the next token of the same sequence."""
     follows = np.ones_like(columns["token"][:, 1:], bool)
-    if (doc := columns.get("doc")) is not None:
+    if (doc := columns.get("doc")) is not None and not (is_packed and "position" in columns):
         follows &= doc[:, 1:] == doc[:, :-1]
-    if (source_row := columns.get(SOURCE_ROW)) is not None:
-        follows &= np.diff(source_row) == 1
-    if (position := columns.get("position")) is not None:
-        position = position.astype(np.int64)
-        onward = np.diff(position) == 1
-        if doc is not None and isinstance(context, int):
-            # A long document goes on in a new sequence, but only after a full one.
-            onward |= (position[:, :-1] == context - 1) & (position[:, 1:] == 0)
-        follows &= onward
+    for name in columns.keys() & {SOURCE_ROW, "position"}:
+        follows &= np.diff(columns[name].astype(np.int64)) == 1
     return follows
 
 

@@ -20,9 +20,9 @@ def store(tmp_path_factory):
     return folder / "s"
 
 
-def test_excerpts_cross_sequences_but_not_documents(store):
+def test_excerpts_stop_where_the_models_view_did(store):
     assert actfeed.text_around(store, torch.tensor([3, 5, 0, 6]), before=2, after=2) == [
-        ("w6 w7", " w8", " w9"),
+        ("", "w8", " w9"),
         ("", "w10", " w11"),
         ("", "w5", " w6 w7"),
         ("w10", " w11", ""),
@@ -55,7 +55,7 @@ def test_ids_that_are_not_rows_are_refused(store, ids):
 
 def test_a_filtered_copy_shows_no_text_across_a_gap(store, tmp_path):
     assert run_cli("convert", store, tmp_path / "s", "--where", "row_id != 1").code == 0
-    assert actfeed.text_around(tmp_path / "s", [0, 1]) == [("", "w5", ""), ("", "w7", " w8 w9")]
+    assert actfeed.text_around(tmp_path / "s", [0, 1]) == [("", "w5", ""), ("", "w7", "")]
     # These two rows have one `doc` and positions 0 and 1, but are from different sequences.
     assert run_cli("convert", store, tmp_path / "t", "--where", "row_id in [0, 4]").code == 0
     assert actfeed.text_around(tmp_path / "t", [0, 1]) == [("", "w5", ""), ("", "w9", "")]

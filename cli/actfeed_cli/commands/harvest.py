@@ -54,6 +54,26 @@ def command(
         Option(help="Tokens in a sequence; longer documents are split. Default: up to 1024."),
     ] = None,
     bos: Annotated[bool, Option("--bos", help="Start every sequence with the BOS token.")] = False,
+    no_special_tokens: Annotated[
+        bool,
+        Option("--no-special-tokens", help="Leave out the tokens that the tokenizer adds to text."),
+    ] = False,
+    pack: Annotated[
+        bool, Option("--pack", help="Join documents into full sequences, with a separator between.")
+    ] = False,
+    shuffle_documents: Annotated[
+        int | None, Option(metavar="SEED", help="Take documents from all over the corpus.")
+    ] = None,
+    where: Annotated[
+        str | None, Option(metavar="FILTER", help="Store only the rows that pass, as for a feed.")
+    ] = None,
+    keep_field: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[NAME=]FIELD",
+            help="Store a record's field as a column: one value a document or a token. Repeat it.",
+        ),
+    ] = None,
     batch_size: Annotated[int, Option(help="Sequences in a forward pass.")] = 16,
     max_rows: Annotated[int | None, Option(help="Stop after this many rows.")] = None,
     device: Annotated[str | None, Option(help="Default: this rank's GPU, else the CPU.")] = None,
@@ -87,14 +107,14 @@ def command(
     The same command resumes an unfinished harvest, and one with more rows extends a finished one.
     Under torchrun the ranks share the work.
     """
-    if bool(text) == (dataset is not None) and not add:
+    if bool(text) == (dataset is not None) and (where is not None or not add):
         raise InvalidArgumentError("name the corpus with either --text FILE or --dataset NAME")
     from actfeed._core.arguments import no_effect
     from actfeed._harvest.corpus import open_dataset
     from actfeed._harvest.job import AtLeast
 
     corpus: dict[str, Any] = {"files": text or None}
-    if dataset is not None and add:
+    if dataset is not None and add and where is None:
         no_effect("dataset", "--add uses the stored tokens")
     elif dataset is not None:
         origin = {"dataset": dataset, "config": dataset_config, "split": split or "train"}
@@ -122,6 +142,11 @@ def command(
             encoding=encoding,
             context=context,
             bos=bos,
+            no_special_tokens=no_special_tokens,
+            pack=pack,
+            shuffle_documents=shuffle_documents,
+            where=where,
+            keep_field=keep_field or (),
             batch_size=batch_size,
             max_rows=max_rows,
             device=device,

@@ -1,6 +1,7 @@
 """Adds the arrays of new hooks to a finished harvest."""
 
 import dataclasses
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,14 +19,18 @@ from actfeed._harvest.sample_job import SampleJob
 from actfeed._harvest.samples import SampleBatcher
 from actfeed._harvest.sequences import StoredSequences, batches_over
 from actfeed._harvest.settings import DEFAULT_BATCH_SIZE, Settings
+from actfeed._harvest.text_inputs import TextInputs
 from actfeed_proto.errors import InvalidArgumentError, MismatchError, NotFoundError
 from actfeed_proto.spelling import option
 from actfeed_storage.base.dtypes import Array
 from actfeed_storage.format.manifest import Manifest
 from actfeed_storage.write.bulk import Job
 from actfeed_storage.write.column import add_arrays, extensible
+from actfeed_storage.write.job import differences
 from actfeed_storage.write.rows import WriteOptions
 from actfeed_storage.write.team import Team
+
+_AS_HARVESTED = "added hooks see the stored rows as they were harvested"
 
 
 def add_hooks(
@@ -33,17 +38,22 @@ def add_hooks(
     root: str,
     hooks: Sequence[Hook],
     samples: Any,
+    text: TextInputs | None,
     settings: Settings,
     options: WriteOptions,
     team: Team,
     progress: Callable[[int, int], None] | None,
 ) -> int:
-    """Hooks that the store has already are passed over, so the same call can be made again."""
+    """Hooks that the store has already are passed over, so the same call can be made again.
+
+    `text` is the corpus of a filtered harvest, whose store lacks tokens that the model read.
+    """
     if not ((store := found_at(root, team)) and (manifest := store.manifest)):
         raise NotFoundError(
             f"there is no store at {root} to add to; leave out {option('add=True')}"
         )
     key, options = _checked(root, manifest, model, samples, settings, options)
+    _check_recipe(root, key, text, settings)
     present, specs = {**key["hooks"], **added_hooks(store)}, hook_specs(hooks)
     if not (hooks := [hook for hook in hooks if present.get(hook.array) != specs[hook.array]]):
         return store.rows
@@ -53,9 +63,12 @@ def add_hooks(
     batches: Callable[[range], Iterator[Batch]]
     if samples is None:
         stored = StoredSequences(store, target.bookmark, size := key["batch_size"])
+        replay = text and text.replay(target, size, store.rows)
         batcher = TextBatcher(model, hooks, [], size)
 
         def batches(rows: range) -> Iterator[Batch]:
+            if replay:
+                return map(batcher.run, replay.batches(store, rows))
             return map(
                 batcher.run, batches_over(rows, stored.batch_start(rows.start), size, (0, stored))
             )
@@ -91,6 +104,24 @@ def add_hooks(
     job = Job(store.rows, {"hooks": added}, read)
     add_arrays(root, manifest, job, options, changes=changes, team=team, progress=progress)
     return store.rows
+
+
+def _check_recipe(
+    root: str, key: Mapping[str, Any], text: TextInputs | None, settings: Settings
+) -> None:
+    if text:
+        ours = json.loads(json.dumps(text.key))
+        theirs = {name: key[name] for name in key.keys() - {"weights", "hooks", "batch_size"}}
+        if found := differences(theirs, ours):
+            raise MismatchError(f"{root} was harvested with other settings ({found}); give those")
+    elif "where" in key:
+        raise InvalidArgumentError(
+            f"{root} lacks the tokens that {option('where')} left out, which the model must read; "
+            "give that harvest's corpus and options again, with the new hooks"
+        )
+    else:
+        for name in settings.for_text() + ["max_rows"] * bool(settings.max_rows):
+            no_effect(name, _AS_HARVESTED)
 
 
 def _checked(
@@ -129,11 +160,10 @@ def _checked(
                 f"{root} was harvested with {option(name)} {theirs or 'unset'}, which holds for "
                 "all of its arrays; leave that out, or harvest the hooks to a store of their own"
             )
-    unused = {**dict.fromkeys(settings.for_text(), True), "max_rows": settings.max_rows}
-    unused |= {
+    unused: dict[str, Any] = {
         name: getattr(options, name) for name in ("compression", "chunk_rows", "shard_rows", "keep")
     }
     unused["batch_size"] = settings.batch_size not in (DEFAULT_BATCH_SIZE, key["batch_size"])
     for name in filter(unused.get, unused):
-        no_effect(name, "added hooks see the stored rows as they were harvested")
+        no_effect(name, _AS_HARVESTED)
     return key, dataclasses.replace(options, dtype=dtype)

@@ -49,6 +49,11 @@ def harvest(
     encoding: str | None = None,
     context: int | None = None,
     bos: bool = False,
+    no_special_tokens: bool = False,
+    pack: bool = False,
+    shuffle_documents: int | None = None,
+    where: str | None = None,
+    keep_field: str | Iterable[str] = (),
     feature_axis: int | None = None,
     batch_size: int = DEFAULT_BATCH_SIZE,
     max_rows: int | None = None,
@@ -84,6 +89,11 @@ def harvest(
         encoding: That of text files which are neither UTF-8 nor UTF-16.
         context: Tokens in a sequence; longer documents are split. Default: the model's, up to 1024.
         bos: Start each sequence with the BOS token, even if the tokenizer does not.
+        no_special_tokens: Leave out the tokens that the tokenizer puts around a text.
+        pack: Join documents into full sequences, with the BOS, or else the EOS, between them.
+        shuffle_documents: A seed, with which documents are taken from all over the corpus.
+        where: A filter, as for `Feed`. Only the rows that pass are stored, and counted.
+        keep_field: Each is `[NAME=]FIELD`: a record's field to store as a column.
         feature_axis: For samples, the axis of a hook's value that becomes a row.
         batch_size: Sequences or samples in a forward pass.
         max_rows: Stop after this many rows.
@@ -102,15 +112,18 @@ def harvest(
         progress: Called with the rows written and the total, which is an estimate until the end of
             the corpus has been read.
         keep: As for `Writer`. Dropped rows are computed again for a follower that needs them.
-        add: Add the arrays of `hooks` to a finished harvest. Text is read from the store itself.
+        add: Add the arrays of `hooks` to a finished harvest. Text is read from the store itself,
+            unless `where` left tokens out: then give the harvest's corpus and options again.
     """
     if add:
         if overwrite:
             raise InvalidArgumentError(f"give either {option('add')} or {option('overwrite')}")
-        if files is not None or documents is not None or tokenizer is not None:
-            warn(f"with {option('add=True')} the stored tokens are used; leave out the corpus")
-        files = documents = tokenizer = None
-    elif sum(given is not None for given in (files, documents, samples)) != 1:
+        if where is None:
+            if files is not None or documents is not None or tokenizer is not None:
+                warn(f"with {option('add=True')} the stored tokens are used; leave out the corpus")
+            files = documents = tokenizer = None
+    needs_inputs = not add or where is not None
+    if needs_inputs and sum(given is not None for given in (files, documents, samples)) != 1:
         raise InvalidArgumentError("give exactly one of files=, documents= and samples=")
     settings = Settings(
         batch_size=batch_size,
@@ -120,6 +133,11 @@ def harvest(
         encoding=encoding,
         context=context,
         bos=bos,
+        no_special_tokens=no_special_tokens,
+        pack=pack,
+        shuffle_documents=shuffle_documents,
+        where=where,
+        keep_field=keep_field,
     )
     options = WriteOptions.of(
         dtype, allow_nonfinite, compression, chunk_rows, shard_rows, provenance, keep
@@ -138,13 +156,12 @@ def harvest(
     module, team = loaded.value, current_team()
     chosen = resolve_hooks(module, hooks)
     with loading.running(module):
+        text = None
+        if needs_inputs and samples is None:
+            text = TextInputs(module, loading.load_tokenizer(), paths, documents, settings, options)
         if add:
-            return add_hooks(module, root, chosen, samples, settings, options, team, progress)
-        inputs: Inputs
-        if samples is None:
-            inputs = TextInputs(module, loading.load_tokenizer(), paths, documents, settings)
-        else:
-            inputs = SampleInputs(module, samples, settings)
+            return add_hooks(module, root, chosen, samples, text, settings, options, team, progress)
+        inputs: Inputs = text or SampleInputs(module, samples, settings)
         before = None if overwrite else found_at(root, team)
         job, options = _plan(root, before, loaded, chosen, inputs, settings, options, team)
         rows = write_job(root, job, options, overwrite=overwrite, team=team, progress=progress)
@@ -175,7 +192,7 @@ def _plan(
     target, hooks = resumable(root, before, model.value, hooks, key, options)
     job = inputs.job(target, key, hooks, team)
     if job.known > job.after.rows:
-        require_own_arrays(target)
+        require_own_arrays(target, job.labels)
     provenance = {
         "model": origin(model.value) or type(model.value).__name__,
         **({} if model.commit is None else {"revision": model.commit}),

@@ -61,27 +61,29 @@ class TextBatcher:
 
     def run(self, sequences: Sequences) -> Batch:
         self.try_out(sequences)
-        row, tokens, lengths, _ = sequences
-        columns = {**sequences.places(), "special": np.isin(tokens, self._special)}
+        row, tokens, lengths = sequences.row, sequences.tokens, sequences.lengths
+        columns = sequences.columns(self._special)
+        kept = np.ones(len(tokens), bool) if sequences.kept is None else sequences.kept
         # A model that takes no mask would read the padding, so it gets runs of one length.
         cuts = np.flatnonzero(np.diff(lengths)) + 1
         if self._masks or not cuts.size:
-            return Batch(row, self._forward(tokens, lengths), columns)
-        runs = np.split(tokens, np.cumsum(lengths)[cuts - 1]), np.split(lengths, cuts)
+            return Batch(row, self._forward(tokens, kept, lengths), columns)
+        ends = np.cumsum(lengths)[cuts - 1]
+        runs = np.split(tokens, ends), np.split(kept, ends), np.split(lengths, cuts)
         parts = list(map(self._forward, *runs))
         joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
         return Batch(row, joined, columns)
 
-    def _forward(self, tokens: Array, lengths: Ids) -> dict[str, torch.Tensor]:
+    def _forward(self, tokens: Array, kept: Array, lengths: Ids) -> dict[str, torch.Tensor]:
         # Padding goes on the right, where it shifts no position. The mask hides it, so any id does.
         real = np.arange(lengths.max()) < lengths[:, None]
         padded = np.zeros(real.shape, np.int64)
         padded[real] = tokens
-        kept = self._on_device(np.flatnonzero(real))
+        stored = self._on_device(np.flatnonzero(real)[kept])
 
         def to_rows(hook: Hook, value: torch.Tensor) -> torch.Tensor:
             rows = self._axes[hook.array].arrange(hook, value, *real.shape).flatten(0, 1)
-            return rows.index_select(0, kept.to(rows.device))
+            return rows.index_select(0, stored.to(rows.device))
 
         return self._capture(padded, real, to_rows)
 

@@ -1,6 +1,6 @@
 """What an earlier harvest left at a path, and whether this one may resume it or add to it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from actfeed_storage.write.team import Team, on_rank_0
 
 # An older release fixed the whole corpus beforehand. Now the stored rows are checked against it.
 _OF_THE_CORPUS = ("tokens", "samples")
-_COLUMNS = ("token", "doc", "position", "special")
+COLUMNS = ("token", "doc", "position", "special")
 
 
 def hook_specs(hooks: Sequence[Hook]) -> dict[str, str]:
@@ -65,9 +65,9 @@ def resumable(
     return Target(root, store, norms, options.allow_nonfinite), hooks
 
 
-def require_own_arrays(target: Target) -> None:
+def require_own_arrays(target: Target, labels: Iterable[str]) -> None:
     """For a harvest that is about to add rows."""
-    own = {*_COLUMNS, *target.norms, *target.norms.values()}
+    own = {*COLUMNS, *labels, *target.norms, *target.norms.values()}
     if target.before and (others := [name for name in target.before.arrays if name not in own]):
         raise InvalidArgumentError(
             f"{target.root} cannot grow, because a harvest has no values for {listing(others)}; "

@@ -67,6 +67,11 @@ class HarvestJob(OpenJob):
         if settings.max_rows is not None and settings.max_rows < self.after.rows:
             target.refuse(f"{option('max_rows')} is only {settings.max_rows:,} here")
 
+    @property
+    def labels(self) -> list[str]:
+        """The columns that it writes besides those of every harvest."""
+        return []
+
     @abstractmethod
     def batches(self, rows: range) -> Iterator[Batch]:
         """Runs the model on the batches that hold these rows."""

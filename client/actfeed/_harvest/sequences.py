@@ -1,24 +1,17 @@
-"""A corpus as numbered sequences: those just tokenised, and those that a store holds."""
+"""Numbered sequences, as a forward pass takes them, and those that a store holds."""
 
 import bisect
-import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from actfeed._harvest.corpus import Document
-from actfeed._harvest.settings import Settings
-from actfeed._harvest.tokens import Splitter
-from actfeed_proto.errors import Error, MismatchError
+from actfeed._harvest.cutting import Cut
 from actfeed_storage.base.dtypes import Array, Ids
 from actfeed_storage.read.native import NativeStore
-from actfeed_storage.write.team import Team, together
-
-# For each rank: enough at a time to keep a tokenizer's threads busy.
-_GROUP_DOCUMENTS = 1024
-_GROUP_LENGTH = 1 << 19  # Characters. A tokenizer holds about 100 bytes for each as it works.
+from actfeed_storage.tools.convert.rows import SOURCE_ROW
 
 
 class Sequences(NamedTuple):
@@ -28,174 +21,62 @@ class Sequences(NamedTuple):
     tokens: Array
     lengths: Ids
     docs: Ids
+    """For each token."""
+    labels: Mapping[str, Array] = MappingProxyType({})
+    """Further columns, with a value for each token."""
+    kept: Array | None = None
+    """Whether each token is stored, if a filter decides that."""
 
-    def places(self) -> dict[str, Array]:
-        starts = np.repeat(np.cumsum(self.lengths) - self.lengths, self.lengths)
-        positions = (np.arange(len(starts)) - starts).astype(np.int32)
-        return {
-            "token": self.tokens,
-            "doc": np.repeat(self.docs, self.lengths),
-            "position": positions,
-        }
-
-
-class Start(NamedTuple):
-    """How many documents, sequences and rows come before a document."""
-
-    document: int = 0
-    sequence: int = 0
-    row: int = 0
-
-
-class Held(NamedTuple):
-    ids: Array
-    end: int
-    start: Start
-    """Of its document."""
-    digest: str
-    """Of the documents up to and with its own."""
-
-
-class _Share(NamedTuple):
-    """What one rank made of its documents in a group, up to the first that it refuses."""
-
-    sequences: dict[int, list[Array]]
-    error: Error | None
-    makers: set[str | None]
-    digest: str
-
-
-class TokenStream:
-    """Every rank reads all the documents, and tokenises its share. All make the same calls.
-
-    It holds only the sequences from the batch that is being written.
-    """
-
-    def __init__(
-        self, documents: Iterable[Document], splitter: Splitter, settings: Settings, team: Team
-    ) -> None:
-        self.held: list[Held] = []
-        self.first = 0
-        """The number of the first held sequence."""
-        self.next = Start()
-        self.length = 0
-        """The characters and token ids read."""
-        self.sample: tuple[Start, int] | None = None
-        """`next` and `length` after one rank's first group, unless the corpus ends sooner."""
-        self.ended = False
-        self._documents = iter(documents)
-        self._splitter, self._settings, self._team = splitter, settings, team
-        self._hash = hashlib.sha256()
+    @classmethod
+    def of(cls, row: int, cuts: Sequence[Cut]) -> "Sequences":
+        pieces = [piece for cut in cuts for piece in cut.pieces]
+        parts = [part for piece in pieces for part in piece.ids() if len(part)]
+        docs, sizes = np.array([(each.document.number, each.size) for each in pieces], np.int64).T
+        return cls(
+            row,
+            np.concatenate(parts, dtype=np.int32),
+            np.array([cut.size for cut in cuts], np.int64),
+            np.repeat(docs, sizes),
+            {
+                name: np.concatenate([piece.labels(name) for piece in pieces])
+                for name in pieces[0].document.labels
+            },
+        )
 
     @property
-    def known(self) -> int:
-        """The rows whose batches are whole."""
-        if self.ended:
-            return min(self.next.row, self._settings.max_rows or self.next.row)
-        whole = self.next.sequence - self.next.sequence % self._settings.batch_size - self.first
-        return self.held[whole - 1].end if whole > 0 else 0
+    def rows(self) -> int:
+        return len(self.tokens) if self.kept is None else int(self.kept.sum())
 
-    def skip_to(self, start: Start) -> None:
-        """Pass over documents that are stored, without tokenising them."""
+    def columns(self, special: Sequence[int] | None = None) -> dict[str, Array]:
+        """Those of the stored rows. There is a "special" column if those tokens are given."""
+        starts = np.repeat(np.cumsum(self.lengths) - self.lengths, self.lengths)
+        positions = (np.arange(len(starts)) - starts).astype(np.int32)
+        columns = {"token": self.tokens, "doc": self.docs, "position": positions}
+        if special is not None:
+            columns["special"] = np.isin(self.tokens, special)
+        columns.update(self.labels)
+        return columns if self.kept is None else {n: v[self.kept] for n, v in columns.items()}
 
-        def skip() -> None:
-            for document in itertools.islice(self._documents, start.document):
-                self._digest_with(document)
-
-        together(self._team, skip)
-        self.next, self.first = start, start.sequence
-
-    def tokenise(self) -> None:
-        """One more group of documents."""
-        read: list[tuple[str, int]] = []
-        unreadable: list[Error] = []
-        size, most = self._team.size, self._settings.max_rows
-
-        def own_share() -> _Share:
-            group: list[Document] = []
-            try:
-                self._fill(group)
-            except Error as error:  # As in `_split`, it waits for its turn.
-                unreadable.append(error)
-            read.extend((self._digest_with(document), self.length) for document in group)
-            return self._split(group[self._team.rank :: size])
-
-        shares = together(self._team, own_share)
-        for rank, share in enumerate(shares):
-            self._splitter.makers |= share.makers
-            if share.digest != shares[0].digest:
-                raise MismatchError(
-                    f"rank {rank} reads other documents than rank 0, from number "
-                    f"{self.next.document:,} on; give every rank the whole corpus, in one order"
+    def difference(self, store: NativeStore) -> str:
+        """Describes the first place at which the store has other rows. Or empty."""
+        for name, ours in self.columns().items():
+            ours = ours[: max(0, store.rows - self.row)]
+            theirs = (
+                store.reader(name).read_rows(self.row, self.row + len(ours)) if ours.size else ours
+            )
+            if (differs := (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))).any():
+                what = (
+                    f"values of {name!r}" if name in self.labels.keys() - {SOURCE_ROW} else "tokens"
                 )
-        for place, (digest, length) in enumerate(read):
-            start, share = self.next, shares[place % size]
-            if share.error and place // size >= max(share.sequences):
-                raise share.error
-            sequence, row = start[1:]
-            for ids in share.sequences.get(place // size, ()):
-                if not (most and row >= most):
-                    sequence, row = sequence + 1, row + len(ids)
-                    self.held.append(Held(ids, row, start, digest))
-            self.next = Start(start.document + 1, sequence, row)
-            if most and row >= most:
-                self.ended = True
-                return
-            if not self.sample and (
-                start.document + 1 >= _GROUP_DOCUMENTS or length >= _GROUP_LENGTH
-            ):
-                self.sample = self.next, length
-        if unreadable:
-            raise unreadable[0]
+                return f"the {what} differ from row {self.row + differs.argmax():,}"
+        return ""
 
-    def at(self, row: int) -> int:
-        """The number of the sequence that holds `row`."""
-        return self.first + bisect.bisect_right(self.held, row, key=lambda held: held.end)
 
+class SequenceSource(Protocol):
     def batch_start(self, row: int) -> int:
-        number = self.at(row)
-        return number - number % self._settings.batch_size
+        """The number of the first sequence in the batch that holds `row`."""
 
-    def forget_before(self, row: int) -> None:
-        """Keep the batch that holds the last stored row, from which a resume would begin."""
-        if (count := self.batch_start(row - 1) - self.first) > 0:
-            del self.held[:count]
-            self.first += count
-
-    def sequences(self, first: int, stop: int) -> Sequences:
-        some = self.held[first - self.first : stop - self.first]
-        tokens = np.concatenate([held.ids for held in some])
-        lengths, docs = np.array([(len(held.ids), held.start.document) for held in some]).T
-        return Sequences(some[-1].end - len(tokens), tokens, lengths, docs)
-
-    def _fill(self, group: list[Document]) -> None:
-        length, size = 0, self._team.size
-        for document in self._documents:
-            group.append(document)
-            length += len(document.content)
-            if len(group) == size * _GROUP_DOCUMENTS or length >= size * _GROUP_LENGTH:
-                return
-        self.ended = True
-
-    def _split(self, documents: list[Document]) -> _Share:
-        """An error waits for its document's turn, since `max_rows` may be reached before it."""
-        sequences: dict[int, list[Array]] = {}
-        error = None
-        try:
-            for number, pieces in enumerate(self._splitter.split(documents)):
-                sequences[number] = pieces
-        except Error as refusal:
-            sequences[len(sequences)], error = [], refusal
-        return _Share(sequences, error, self._splitter.makers, self._hash.hexdigest())
-
-    def _digest_with(self, document: Document) -> str:
-        content = document.content
-        is_text = isinstance(content, str)
-        data = content.encode() if isinstance(content, str) else content.astype("<i8").tobytes()
-        self._hash.update(b"%d %d " % (is_text, len(data)))
-        self._hash.update(data)
-        self.length += len(content)
-        return self._hash.hexdigest()[:32]
+    def sequences(self, first: int, stop: int) -> Sequences: ...
 
 
 class StoredSequences:
@@ -226,7 +107,7 @@ class StoredSequences:
                 np.concatenate([tokens, self._rest]),
                 lengths[-1] + len(self._rest),
             )
-        return Sequences(start, tokens, lengths, docs[ends - start - 1])
+        return Sequences(start, tokens, lengths, np.pad(docs, (0, len(tokens) - len(docs)), "edge"))
 
     def _item(self, sequence: int) -> int:
         for cut in self._cuts:
@@ -235,11 +116,11 @@ class StoredSequences:
 
 
 def batches_over(
-    rows: range, first: int, size: int, *sources: tuple[int, "TokenStream | StoredSequences"]
+    rows: range, first: int, size: int, *sources: tuple[int, SequenceSource]
 ) -> Iterator[Sequences]:
     """From sequence `first`. Each comes from the last source that begins no later."""
     for number in itertools.count(first, size):
         source = [source for begins, source in sources if begins <= number][-1]
         yield (batch := source.sequences(number, number + size))
-        if batch.row + len(batch.tokens) >= rows.stop:
+        if batch.row + batch.rows >= rows.stop:
             return

@@ -1,6 +1,5 @@
 """Harvests documents, tokenising them only as their rows are needed."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -8,10 +7,13 @@ import numpy as np
 
 from actfeed._harvest.batchers import Batch, TextBatcher
 from actfeed._harvest.job import AtLeast, HarvestJob, Target
-from actfeed._harvest.sequences import Start, StoredSequences, TokenStream, batches_over
+from actfeed._harvest.replay import Replay, with_mark
+from actfeed._harvest.sequences import Sequences, StoredSequences, batches_over
 from actfeed._harvest.settings import Settings
+from actfeed._harvest.stream import Start, TokenStream
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.read.native import NativeStore
+from actfeed_storage.tools.convert.rows import SOURCE_ROW
 from actfeed_storage.write.job import Note
 from actfeed_storage.write.team import Team, together
 
@@ -24,7 +26,10 @@ class CorpusSize(NamedTuple):
 
 
 class TextJob(HarvestJob):
-    """Creating one finds the store's rows in the corpus, and tokenises the first new ones."""
+    """Creating one finds the store's rows in the corpus, and tokenises the first new ones.
+
+    Its bookmarks hold `notes` too. A filtered harvest needs a `replay`.
+    """
 
     def __init__(
         self,
@@ -34,16 +39,19 @@ class TextJob(HarvestJob):
         stream: TokenStream,
         batcher: TextBatcher,
         size: CorpusSize,
-        tokenizer: Any,
+        replay: Replay | None,
+        notes: Mapping[str, Any],
         team: Team,
     ) -> None:
         super().__init__(target, key, settings)
-        self._stream, self._batcher, self._size = stream, batcher, size
-        self._carried = {"cuts": [], **target.bookmark, "vocabulary": _vocabulary(tokenizer)}
+        self._stream, self._batcher, self._size, self._replay = stream, batcher, size, replay
+        self._carried = {"cuts": [], **target.bookmark, **notes}
         self._carried.pop("rest", None)
         if target.before:
             self._find_stored(target.before, team)
         if not self.advance(self.after.rows, self.after.rows + 1):
+            if stream.chooser and stream.chooser.has_seen_tokens:
+                raise InvalidArgumentError(stream.chooser.nothing_passed())
             raise InvalidArgumentError("the corpus holds no tokens; check that it is not empty")
         together(
             team, lambda: batcher.try_out(stream.sequences(stream.first, stream.next.sequence))
@@ -52,6 +60,10 @@ class TextJob(HarvestJob):
         # The release that kept a digest of all tokens in the key took any value as batch first.
         if manifest and manifest.job and "tokens" in manifest.job["key"] and batcher.unusual_axes:
             target.refuse(f"the axes of {batcher.unusual_axes!r} were misread there")
+
+    @property
+    def labels(self) -> list[str]:
+        return [*self._stream.labels.dtypes, *[SOURCE_ROW] * bool(self._stream.chooser)]
 
     @property
     def known(self) -> int:  # type: ignore[override]
@@ -83,15 +95,17 @@ class TextJob(HarvestJob):
         return super().advance(start, stop)
 
     def batches(self, rows: range) -> Iterator[Batch]:
+        return map(self._batcher.run, self._sequences(rows))
+
+    def _sequences(self, rows: range) -> Iterator[Sequences]:
         stream, size = self._stream, self._settings.batch_size
-        held_from = stream.held[0].end - len(stream.held[0].ids)
-        if rows.start >= held_from:
-            sequences = batches_over(rows, stream.batch_start(rows.start), size, (0, stream))
-        else:
-            stored = StoredSequences(self._target.now(), self._carried, size)
-            sources = (0, stored), (stream.first, stream)
-            sequences = batches_over(rows, stored.batch_start(rows.start), size, *sources)
-        return map(self._batcher.run, sequences)
+        if rows.start >= stream.held[0].start.row:
+            return batches_over(rows, stream.batch_start(rows.start), size, (0, stream))
+        if self._replay:
+            return self._replay.batches(self._target.now(), rows)
+        stored = StoredSequences(self._target.now(), self._carried, size)
+        sources = (0, stored), (stream.first, stream)
+        return batches_over(rows, stored.batch_start(rows.start), size, *sources)
 
     def note(self, rows: range) -> Note:
         stream = self._stream
@@ -99,14 +113,18 @@ class TextJob(HarvestJob):
             stream.at(rows.start) - stream.first : stream.at(rows.stop) - stream.first
         ]
         ends = [held.end for held in some]
-        last = stream.held[stream.at(rows.stop - 1) - stream.first]
+        last = stream.holding(rows.stop - 1)
+        progress = last.progress(rows.stop - 1)
         start = stream.held[stream.batch_start(rows.stop - 1) - stream.first].start
-        bookmark = {**self._carried, "start": list(start), "digest": last.digest}
+        if self._replay:
+            self._carried["marks"] = with_mark(self._carried.get("marks", ()), start)
+        bookmark = {**self._carried, "start": list(start), "digest": progress.digest}
         if last.end > rows.stop == self._settings.max_rows:
-            # The model saw these too, so hooks that are added later must.
-            bookmark["rest"] = last.ids[rows.stop - last.end :].tolist()
+            if not self._replay:  # The model saw these too, so hooks that are added later must.
+                tokens = Sequences.of(0, [last.cut]).tokens
+                bookmark["rest"] = tokens[rows.stop - last.end :].tolist()
             ends += [rows.stop] if rows else self.owed_ends(rows, 1)
-        return Note(np.array(ends, np.int64), bookmark)
+        return Note(np.array(ends, np.int64), bookmark, stream.labels.names(progress.names))
 
     def _find_stored(self, store: NativeStore, team: Team) -> None:
         """Tokenises from the bookmark, or without one from the start, and compares the rows."""
@@ -122,24 +140,14 @@ class TextJob(HarvestJob):
             stream.tokenise()
             if stream.next.row > start.row:
                 together(team, lambda: self._compare(store, start.sequence))
-        last = stream.held[stream.at(store.rows - 1) - stream.first]
-        if bookmark.get("digest", last.digest) != last.digest:
+        last = stream.holding(store.rows - 1)
+        digest = last.progress(store.rows - 1).digest
+        if bookmark.get("digest", digest) != digest:
             target.refuse("the stored tokens come from other documents than the first ones here")
         if last.end > store.rows and store.items > store.items_before(store.rows - 1):
             self._carried["cuts"] = sorted({*self._carried["cuts"], store.items})
 
     def _compare(self, store: NativeStore, first: int) -> None:
         sequences = self._stream.sequences(first, self._stream.next.sequence)
-        for name, ours in sequences.places().items():
-            ours = ours[: store.rows - sequences.row]
-            differs = ours != store.reader(name).read_rows(sequences.row, sequences.row + len(ours))
-            if differs.any():
-                self._target.refuse(
-                    f"the tokens differ from row {sequences.row + differs.argmax():,}"
-                )
-
-
-def _vocabulary(tokenizer: Any) -> str | None:
-    if not hasattr(tokenizer, "get_vocab"):
-        return None
-    return hashlib.sha256(repr(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()[:32]
+        if difference := sequences.difference(store):
+            self._target.refuse(difference)

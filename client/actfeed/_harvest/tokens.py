@@ -1,4 +1,4 @@
-"""Turns documents into sequences of token ids."""
+"""Turns documents into token ids, and says which special tokens go around them."""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,26 +7,40 @@ from typing import Any
 import numpy as np
 
 from actfeed._core.arguments import warn
+from actfeed._harvest.chats import ROLE, ChatTemplate, Rendered
 from actfeed._harvest.corpus import Document
+from actfeed._harvest.cutting import Added, Cutter, Frame, Tokenised
+from actfeed._harvest.labels import Label, Named, field_label
 from actfeed._harvest.settings import Settings
 from actfeed._hub import disputed_ids, load_tokenizer, origin
-from actfeed_proto.errors import InvalidArgumentError, MismatchError, NotFoundError
+from actfeed_proto.errors import Error, InvalidArgumentError, MismatchError, NotFoundError
 from actfeed_proto.spelling import option
 from actfeed_storage.base.dtypes import Array, Ids
 
 _DEFAULT_CONTEXT = 1024
 _PADDING_RUN = 3
 
+Numbered = tuple[int, Document]
+"""A document and its place in the corpus."""
 
-class Splitter:
-    """Cuts documents into sequences that one model can read.
+
+def length_of(document: Document) -> int:
+    """Its characters or token ids."""
+    if isinstance(chat := document.content, list):
+        return sum(len(str(message)) for message in chat)
+    return len(document.content)
+
+
+class Encoder:
+    """Gives documents the token ids that one model reads.
 
     Attributes:
         makers: The tokenizers that made the ids so far. None stands for the model's own.
     """
 
     def __init__(self, model: Any, tokenizer: Any, settings: Settings) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._settings = tokenizer, settings
+        self.template = ChatTemplate(tokenizer)
         self._own_name = origin(model if tokenizer is None else tokenizer)
         self.makers: set[str | None] = set()
         self._disputed: dict[str, Ids] = {}
@@ -48,15 +62,25 @@ class Splitter:
         self._fillers = [*pad, *eos] or [0]
         self._warned = False
 
-        self._prefix, self._suffix = ([], []) if tokenizer is None else _frame(tokenizer)
+        is_bare = tokenizer is None or settings.no_special_tokens
+        prefix, suffix = ([], []) if is_bare else _frame(tokenizer)
         if settings.bos and not bos:
             raise InvalidArgumentError(
                 f"the tokenizer has no BOS token; leave out {option('bos=True')}"
             )
-        self._bos = bos[:1] if settings.bos else []
-        if self._prefix[:1] != self._bos:
-            self._prefix = self._bos + self._prefix
-        if (framing := len(self._prefix) + len(self._suffix)) >= self.context:
+        first = bos[:1] if settings.bos else []
+        self._bare_frame = Frame(tuple(first))
+        prefix = prefix if not first or prefix[:1] == first else first + prefix
+        self._text_frame = Frame(tuple(prefix), tuple(suffix))
+        self._separator: Added = ()
+        if settings.pack:
+            self._separator = tuple((bos or eos or _ids_of(tokenizer, "sep_token_id"))[:1])
+            if not self._separator:
+                raise InvalidArgumentError(
+                    f"{option('pack')} needs a BOS, EOS or SEP token to put between documents; "
+                    f"name a {option('tokenizer')} that has one"
+                )
+        if (framing := len(prefix) + len(suffix)) >= self.context:
             raise InvalidArgumentError(
                 f"{option('context')} ({self.context}) leaves no room beside the {framing} special "
                 "tokens that frame each sequence; raise it"
@@ -68,9 +92,14 @@ class Splitter:
         special = hashlib.sha256(str(self.special).encode()).hexdigest()[:32]
         return {"context": self.context, "special_tokens": special}
 
-    def split(self, documents: Sequence[Document]) -> Iterator[list[Array]]:
-        """Each document's sequences. An empty one has none."""
-        for document, ids in self._encoded(documents):
+    def cutter(self) -> Cutter:
+        return Cutter(self.context, self._separator, pack=self._settings.pack)
+
+    def encode(self, documents: Sequence[Numbered]) -> Iterator[Tokenised]:
+        """If it refuses a document, it first gives all before that one."""
+        for (number, document), (ids, roles) in zip(
+            documents, self._encoded([document for _, document in documents]), strict=True
+        ):
             self._check_maker(document, ids)
             if ids.size and not 0 <= ids.min() <= ids.max() < self._vocabulary:
                 wrong = ids.min() if ids.min() < 0 else ids.max()
@@ -78,17 +107,37 @@ class Splitter:
                     f"{document.where} has token id {wrong}, outside the model's vocabulary of "
                     f"{self._vocabulary:,}; use the model's own tokenizer"
                 )
-            if isinstance(document.content, str):
-                prefix, suffix = self._prefix, self._suffix
-            else:
-                ids = ids if document.masked else self._unpadded(document, ids)
-                prefix, suffix = self._bos, []
-            pieces = _pieces(ids, prefix, suffix, self.context) if ids.size else ()
-            framed = ((prefix, piece, suffix) for piece in pieces)
-            yield [np.concatenate(parts, dtype=np.int32, casting="unsafe") for parts in framed]
+            frame, count = self._text_frame, len(ids)
+            real: Array | slice = slice(None)
+            if roles is not None:
+                # The template says which special tokens a chat has. If it starts as a text would,
+                # then so do the further sequences of a long one.
+                starts_alike = tuple(ids[: len(frame.prefix)]) == frame.prefix
+                frame = Frame(frame.prefix) if starts_alike else self._bare_frame
+            elif document.kept is not None:
+                frame, count, real = self._bare_frame, len(document.kept), document.kept
+            elif not isinstance(document.content, str):
+                frame, real = self._bare_frame, self._unpadded(document, ids)
+                ids = ids[real]
+            labels = self._labels(document, roles, count, real) if ids.size else {}
+            yield Tokenised(number, document.where, ids.astype(np.int32), frame, labels)
+
+    def _labels(
+        self, document: Document, roles: Named | None, count: int, real: Array | slice
+    ) -> dict[str, Label]:
+        labels = {
+            name: field_label(document.where, document.fields, field, count, real)
+            for name, field in self._settings.kept_fields.items()
+        }
+        if roles is not None and ROLE in labels:
+            raise InvalidArgumentError(
+                f"{document.where} is a chat, which has a {ROLE!r} column of its own; rename the "
+                f"field with {option('keep_field=')} NAME=FIELD"
+            )
+        return labels if roles is None else {**labels, ROLE: roles}
 
     def _check_maker(self, document: Document, ids: Array) -> None:
-        maker = None if isinstance(document.content, str) else document.made_by
+        maker = None if isinstance(document.content, str | list) else document.made_by
         if maker is None or maker == self._own_name:
             self.makers.add(maker if self._tokenizer is None else None)
             return
@@ -111,22 +160,44 @@ class Splitter:
         warn(f"the ids were made by the tokenizer {maker!r}, and {fault}")
         return np.empty(0, np.int64)
 
-    def _encoded(self, documents: Sequence[Document]) -> Iterator[tuple[Document, Array]]:
-        texts = [d.content for d in documents if isinstance(d.content, str)]
-        if texts and self._tokenizer is None:
+    def _encoded(self, documents: Sequence[Document]) -> Iterator[tuple[Array, Named | None]]:
+        """Each one's ids, and a chat's roles. The tokenizer gets many at once, for its threads."""
+        if self._tokenizer is None and any(isinstance(d.content, str | list) for d in documents):
             raise InvalidArgumentError(
                 "the documents are text, and there is no tokenizer; "
                 f"pass {option('tokenizer=')}, or give token ids"
             )
-        encoded = iter(_encode(self._tokenizer, texts, special=False) if texts else ())
+        chats: list[Rendered] = []
+        refusal = None
+        for place, (where, content, fields, *_) in enumerate(documents):
+            try:
+                if isinstance(content, list):
+                    chats.append(self.template.render(where, content, fields.get("tools")))
+            except Error as error:
+                documents, refusal = documents[:place], error
+                break
+        texts = [d.content for d in documents if isinstance(d.content, str)]
+        of_texts = iter(_encode(self._tokenizer, texts)["input_ids"] if texts else ())
+        of_chats = self._encoded_chats(chats)
         for document in documents:
-            content = document.content
-            if isinstance(content, str):
-                ids = next(encoded)
-                content = np.array(ids if content.strip() else [], np.int64)
-            yield document, content
+            if isinstance(content := document.content, str):
+                ids = next(of_texts)
+                yield np.array(ids if content.strip() else [], np.int64), None
+            else:
+                yield next(of_chats) if isinstance(content, list) else (content, None)
+        if refusal:
+            raise refusal
 
-    def _unpadded(self, document: Document, ids: Array) -> Array:
+    def _encoded_chats(self, chats: Sequence[Rendered]) -> Iterator[tuple[Array, Named]]:
+        found = _encode(self._tokenizer, [chat.text for chat in chats], return_offsets_mapping=True)
+        for chat, ids, offsets in zip(
+            chats, found["input_ids"], found["offset_mapping"], strict=True
+        ):
+            names, places = chat.roles(offsets)
+            # The first name is the template's, and the last place is for added tokens.
+            yield np.array(ids, np.int64), Named(names, np.append(places, 0))
+
+    def _unpadded(self, document: Document, ids: Array) -> slice:
         if document.unclear_mask:
             name, mask = document.unclear_mask
             if mask.shape == ids.shape and len(np.unique(mask)) == 2:
@@ -135,14 +206,16 @@ class Splitter:
                     for padding in (mask == mask[-1], mask == mask[0]):
                         inner = np.flatnonzero(~padding)
                         if (ids[padding] == filler).all() and (np.diff(inner) == 1).all():
-                            return ids[inner]
+                            return slice(inner[0], inner[-1] + 1)
                 self._warn(
                     f"{document.where} has a {name!r} that does not single out the padding token, "
                     "so it is not applied; if it marks padding, name it attention_mask"
                 )
+        part = slice(None)
         if self._padding:
             real = np.flatnonzero(ids != self._padding[0])
-            ids = ids[real[0] : real[-1] + 1] if real.size else ids[:0]
+            part = slice(real[0], real[-1] + 1) if real.size else slice(0)
+        ids = ids[part]
         if len(ids) > _PADDING_RUN and not self._warned:
             for edge in (ids[:_PADDING_RUN].tolist(), ids[-_PADDING_RUN:].tolist()):
                 if len(set(edge)) == 1 and edge[0] in (self.special or self._fillers):
@@ -150,7 +223,7 @@ class Splitter:
                         f"{document.where} starts or ends with a run of token {edge[0]}, which is "
                         "stored; if it is padding, give each document an attention_mask"
                     )
-        return ids
+        return part
 
     def _warn(self, message: str) -> None:
         if not self._warned:
@@ -158,38 +231,18 @@ class Splitter:
             warn(message)
 
 
-def _pieces(ids: Array, prefix: list[int], suffix: list[int], context: int) -> Iterator[Array]:
-    """What goes between `prefix` and `suffix` in each sequence, so that neither comes twice."""
-    room = context - len(prefix) - len(suffix)
-    rest = _without_end(ids, suffix)
-    while True:
-        rest = _without_end(rest[::-1], prefix[::-1])[::-1]
-        piece, rest = rest[:room], rest[room:]
-        if not rest.size:
-            yield piece
-            return
-        yield _without_end(piece, suffix)
-
-
-def _without_end(ids: Array, end: list[int]) -> Array:
-    for token in reversed(end):
-        if ids.size and ids[-1] == token:
-            ids = ids[:-1]
-    return ids
-
-
-def _encode(tokenizer: Any, texts: list[str], *, special: bool) -> list[list[int]]:
+def _encode(tokenizer: Any, texts: list[str], *, special: bool = False, **options: bool) -> Any:
     # The tokenizer's own settings for padding and truncation must not add or lose a token.
-    encoded = tokenizer(
-        texts, add_special_tokens=special, padding=False, truncation=False, verbose=False
+    return tokenizer(
+        texts, add_special_tokens=special, padding=False, truncation=False, verbose=False, **options
     )
-    ids: list[list[int]] = encoded["input_ids"]
-    return ids
 
 
 def _frame(tokenizer: Any) -> tuple[list[int], list[int]]:
     """The special tokens that the tokenizer puts before and after a text."""
-    [bare], [framed] = (_encode(tokenizer, ["a"], special=special) for special in (False, True))
+    [bare], [framed] = (
+        _encode(tokenizer, ["a"], special=special)["input_ids"] for special in (False, True)
+    )
     for start in range(len(framed) - len(bare) + 1):
         if framed[start : start + len(bare)] == bare:
             return framed[:start], framed[start + len(bare) :]

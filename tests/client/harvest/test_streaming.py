@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import actfeed
-from actfeed._harvest import sequences
+from actfeed._harvest import stream
 from actfeed.errors import Error, InvalidArgumentError, MismatchError, StoreExistsError
 from actfeed_storage.read.opening import open_store
 from tests.daemons import serve
@@ -34,7 +34,7 @@ OPTIONS = {"hooks": f"x={LAYER}", "batch_size": 4, "shard_rows": 32}
 
 @pytest.fixture(autouse=True)
 def _small_groups(monkeypatch):
-    monkeypatch.setattr(sequences, "_GROUP_DOCUMENTS", 5)
+    monkeypatch.setattr(stream, "_GROUP_DOCUMENTS", 5)
 
 
 class Counting:
@@ -114,7 +114,7 @@ def test_a_bad_document_keeps_the_rows_before_it_and_can_be_mended(tmp_path):
 
 
 def _on_a_rank(folder):
-    sequences._GROUP_DOCUMENTS = 5
+    stream._GROUP_DOCUMENTS = 5
     harvest(folder / "s", tokenizer=(tokenizer := Counting()), max_rows=701)
     (folder / f"{dist.get_rank()}.json").write_text(json.dumps(tokenizer.seen))
     harvest(folder / "s")
@@ -240,11 +240,11 @@ def test_the_layout_does_not_depend_on_how_many_documents_the_ranks_read_at_once
     tmp_path, monkeypatch
 ):
     def shard_rows(name, ranks):
-        def fill(stream, group):
-            group.extend(itertools.islice(stream._documents, 5 * ranks))
-            stream.ended = len(group) < 5 * ranks
+        def fill(self, group):
+            group.extend(itertools.islice(self._documents, 5 * ranks))
+            self.ended = len(group) < 5 * ranks
 
-        monkeypatch.setattr(sequences.TokenStream, "_fill", fill)
+        monkeypatch.setattr(stream.TokenStream, "_fill", fill)
         harvest(tmp_path / name, iter(IDS[:12]), shard_rows=None)
         return open_store(tmp_path / name).manifest.shard_rows
 
@@ -295,7 +295,7 @@ def test_hooks_are_added_all_at_once_or_not_at_all(tmp_path):
 
 
 def _kept(path):
-    sequences._GROUP_DOCUMENTS = 5
+    stream._GROUP_DOCUMENTS = 5
     harvest(path, shard_rows=16, keep=12_000, max_rows=1000)
 
 

@@ -1,0 +1,153 @@
+"""Chats, their roles, and the fields that records bring with them."""
+
+import datetime
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import actfeed
+from actfeed._harvest import chats
+from actfeed.errors import InvalidArgumentError, StoreExistsError
+from actfeed_storage.read.opening import open_store
+from tests.client.harvest.support import (
+    CHAT_WORDS,
+    TEMPLATE,
+    assert_forward_pass,
+    by_sequence,
+    chat,
+    chat_tokenizer,
+    harvest,
+)
+from tests.daemons import serve
+from tests.tiny_models import BOS, PAD, read_store, tiny_tokenizer
+
+CHAT = chat("user", " user w5 ", "assistant", "w6 w7\n", "tool", "w8")
+
+
+def named(path, column):
+    return [open_store(path).names[column][code] for code in read_store(path)[column]]
+
+
+def words_of(path, role):
+    pairs = zip(read_store(path)["token"], named(path, "role"), strict=True)
+    return " ".join(CHAT_WORDS[token] for token, name in pairs if name == role)
+
+
+def test_a_chat_has_its_templates_tokens_and_says_whose_each_is(tmp_path):
+    path, tokenizer = tmp_path / "s", chat_tokenizer(frame="<s> $A </s>")
+    store = harvest(path, [{"messages": CHAT}], tokenizer=tokenizer)
+    assert store["token"].tolist() == tokenizer.apply_chat_template(CHAT, return_dict=False)
+    assert_forward_pass(store)
+    said = [words_of(path, role) for role in ("user", "assistant", "tool", "template")]
+    assert said == ["user w5", "w6 w7", "w8", "<s> user </s> <s> assistant </s> <s> tool </s>"]
+    options = {"arrays": "token", "batch_size": 2, "where": "role == 'assistant'"}
+    with serve({"s": path}) as daemon, actfeed.Feed("s", server=daemon.address, **options) as feed:
+        assert [sorted(batch.tolist()) for batch in feed] == [[6, 7]]
+
+
+def test_sharegpt_parquet_and_lists_of_parts_give_the_same_rows(tmp_path):
+    turns = chat("user", "w5 w6", "assistant", "w7")
+    expected = harvest(tmp_path / "plain", [turns])
+    sharegpt = [{"from": "human", "value": "w5 w6"}, {"from": "gpt", "value": "w7"}]
+    parts = chat("user", [{"type": "text", "text": t} for t in ("w5 ", "w6")], "assistant", "w7")
+    (tmp_path / "sharegpt.jsonl").write_text(json.dumps({"conversations": sharegpt}))
+    (tmp_path / "parts.jsonl").write_text(json.dumps({"messages": parts}))
+    pq.write_table(
+        pa.table({"messages": [[{**turns[0], "name": "a"}, turns[1]]]}), tmp_path / "a.parquet"
+    )
+    for name in ("sharegpt.jsonl", "parts.jsonl", "a.parquet"):
+        store = harvest(tmp_path / f"{name}.zarr", None, files=tmp_path / name)
+        np.testing.assert_equal(store, expected)
+
+
+def test_a_long_chat_goes_on_with_the_bos_that_its_model_expects(tmp_path):
+    path, tokenizer = tmp_path / "s", chat_tokenizer(frame="<s> $A")
+    store = harvest(path, [chat("user", "w5 w6 w7 w8"), "w9"], tokenizer=tokenizer, context=4)
+    assert by_sequence(store, "token") == [[BOS, 47, 5, 6], [BOS, 7, 8, 2], [BOS, 9]]
+    assert (words_of(path, "user"), words_of(path, "text")) == ("w5 w6 w7 w8", "<s> w9")
+
+
+def test_words_that_a_template_adds_or_drops_are_not_a_speakers(tmp_path):
+    template = "w9 w7 " + TEMPLATE.replace("m.content", "m.content.split('w10')[-1]")
+    turns = chat("user", "w9", "assistant", "w5 w10 w7 w8")
+    harvest(tmp_path / "s", [turns], tokenizer=chat_tokenizer(template))
+    assert named(tmp_path / "s", "role") == [
+        *["template"] * 4, "user", *["template"] * 3, "assistant", "assistant", "template"
+    ]  # fmt: skip
+
+
+def test_a_template_that_writes_the_date_resumes_on_another_day(tmp_path, monkeypatch):
+    class Date(datetime.date):
+        @classmethod
+        def today(cls):
+            return cls(2030, 1, day)
+
+    monkeypatch.setattr(chats.datetime, "date", Date)
+    tokenizer = chat_tokenizer("w{{ strftime_now('%d') }} " + TEMPLATE)
+    for day in (11, 12):
+        store = harvest(tmp_path / "s", [chat("user", "w5")] * (day - 10), tokenizer=tokenizer)
+    assert [ids[0] for ids in by_sequence(store, "token")] == [11, 11]
+
+
+@pytest.mark.parametrize(
+    ("documents", "tokenizer", "message"),
+    [
+        ([CHAT], tiny_tokenizer(), "document 0 is a chat, and the tokenizer has no chat template"),
+        ([CHAT, [{"role": "user"}]], chat_tokenizer(), "document 1, message 1 is"),
+        ([chat("user", [{"type": "image"}])], chat_tokenizer(), "a content that is text"),
+        ([CHAT], chat_tokenizer("{{ raise_exception('no tools') }}"), r"document 0 \(no tools\)"),
+        ([*[""] * 1023, "w5", CHAT], chat_tokenizer(), "document 1024 is a chat, but"),
+    ],
+)
+def test_a_chat_that_cannot_be_read_is_named(tmp_path, documents, tokenizer, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        harvest(tmp_path / "s", documents, tokenizer=tokenizer)
+
+
+def test_kept_fields_have_a_value_for_each_document(tmp_path):
+    records = [
+        {"text": "w5 w6", "id": 2**40, "score": 1, "ok": True, "meta": {"set": "wiki"}},
+        {"text": "w7", "id": -1, "score": 0.1, "ok": False, "meta": None},
+    ]
+    fields = ["id", "score", "ok", "source=meta.set"]
+    store = harvest(tmp_path / "s", records, keep_field=fields, pack=True)
+    assert store["id"].tolist() == [2**40, 2**40, -1, -1]
+    assert store["score"].tolist() == [1, 1, 0.1, 0.1]
+    assert store["ok"].tolist() == [True, True, False, False]
+    assert named(tmp_path / "s", "source") == ["wiki", "wiki", "", ""]
+    records[0]["id"] = 3
+    with pytest.raises(StoreExistsError, match="values of 'id' differ from row 0"):
+        harvest(tmp_path / "s", records, keep_field=fields, pack=True)
+
+
+def test_kept_fields_have_a_value_for_each_token_but_the_padding(tmp_path):
+    records = [
+        {"input_ids": [PAD, 5, 6], "attention_mask": [0, 1, 1], "n": [0, 1, 2], "tag": [*"xab"]},
+        {"input_ids": [7, 8, 9, PAD], "n": [3, 4, 5, 0], "tag": [*"bcax"]},
+    ]
+    store = harvest(tmp_path / "s", records, keep_field=["n", "tag"], bos=True, context=3)
+    assert by_sequence(store, "token") == [[BOS, 5, 6], [BOS, 7, 8], [BOS, 9]]
+    assert by_sequence(store, "n") == [[-1, 1, 2], [-1, 3, 4], [-1, 5]]
+    assert named(tmp_path / "s", "tag") == ["", "a", "b", "", "b", "c", "", "a"]
+
+
+@pytest.mark.parametrize(
+    ("values", "field", "message"),
+    [
+        ([1], "other", "has a field 'other'"),
+        ([1], "doc=v", "two arrays would be named 'doc'"),
+        ([1], ["a=v", "a=w"], "would both be named 'a'"),
+        ([1], "a=", r"\[NAME=\]FIELD"),
+        ([1, None], "v", "document 1 is missing"),
+        ([1, "a"], "v", "document 1 is text"),
+        ([[1, 2, 3]], "v", "3 values for 2 tokens"),
+        ([{"a": 1}], "v", "name a part of it"),
+        ([1 << 64], "v", "numbers of 64 bits"),
+    ],
+)
+def test_a_field_that_cannot_be_kept_is_named(tmp_path, values, field, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        harvest(tmp_path / "s", [{"text": "w5 w6", "v": v} for v in values], keep_field=field)
