@@ -17,6 +17,7 @@ def start_task(
     destination: str,
     *,
     dtype: str | None,
+    quantize: int | None,
     compression: str,
     chunk_rows: int | None,
     shard_rows: int | None,
@@ -31,6 +32,7 @@ def start_task(
 
     options = WriteOptions(
         dtype=dtype,
+        quantize=quantize,
         allow_nonfinite=allow_nonfinite,
         compression=None if compression == "none" else compression,
         chunk_rows=chunk_rows,

@@ -21,6 +21,9 @@ MissingChunks = Annotated[
 Dtype = Annotated[
     str | None, Option(metavar="TYPE", help="Cast activation arrays, as to bfloat16.")
 ]
+Quantize = Annotated[
+    int | None, Option(metavar="BITS", help="Store activation arrays in 8, 6 or 4 bits a value.")
+]
 Compression = Annotated[str, Option(metavar="CODEC", help="zstd, blosc or none.")]
 ChunkRows = Annotated[
     int | None, Option(metavar="N", help="Rows in a chunk. Default: 64 to 128 KiB of them.")

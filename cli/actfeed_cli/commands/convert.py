@@ -39,13 +39,14 @@ def command(
     ] = None,
     missing_chunks: options.MissingChunks = options.Absent.ERROR,
     dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
     compression: options.Compression = "none",
     chunk_rows: options.ChunkRows = None,
     shard_rows: options.ShardRows = None,
     allow_nonfinite: options.AllowNonfinite = False,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Copy a store: rechunk, recompress, cast, choose rows or shuffle.
+    """Copy a store: rechunk, recompress, cast, quantise, choose rows or shuffle.
 
     Run the same command again to resume. Under torchrun the ranks share the work.
     """
@@ -68,6 +69,7 @@ def command(
     task = copying.start_task(
         destination,
         dtype=dtype,
+        quantize=quantize,
         compression=compression,
         chunk_rows=chunk_rows,
         shard_rows=shard_rows,

@@ -53,6 +53,7 @@ def command(
         bool, typer.Option("--pad-left", help="Drop it from their starts too.")
     ] = False,
     dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
     compression: options.Compression = "none",
     chunk_rows: options.ChunkRows = None,
     shard_rows: options.ShardRows = None,
@@ -71,6 +72,7 @@ def command(
     task = copying.start_task(
         destination,
         dtype=dtype,
+        quantize=quantize,
         compression=compression,
         chunk_rows=chunk_rows,
         shard_rows=shard_rows,

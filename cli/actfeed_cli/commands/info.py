@@ -83,11 +83,14 @@ def _array_facts(store: "Store", name: str) -> Facts:
 
     info, rows = store.array(name), store.rows
     known = cached_moments(store, name, rows, Prefix(rows)) if info.is_activation else None
+    loss = store.manifest and store.manifest.losses.get(name)
     return {
         "name": name,
         "dtype": info.dtype,
         "shape": [rows, *info.row_shape],
-        "bytes": rows * info.row_bytes,
+        "bytes": rows * info.stored.row_bytes,
+        "quantization_bits": info.quantization.bits if info.quantization else None,
+        "quantization_error": loss.share if loss else None,
         "chunk_rows": info.chunk_rows,
         "mean_norm": float(known.mean_norm.mean()) if known else None,
         "mean_squared_norm": float(known.mean_squared_norm.mean()) if known else None,
@@ -128,6 +131,11 @@ def _show(facts: Facts) -> None:
             )
             for array in facts["arrays"]
         ],
+        ("Quantised", "Bits", "Variance lost"): [
+            (a["name"], a["quantization_bits"], _share(a["quantization_error"]))
+            for a in facts["arrays"]
+            if a["quantization_bits"]
+        ],
         ("Unreadable", "Reason"): list(facts["unreadable"].items()),
         ("Subset", "Rows", "Out of", "Filter"): [
             (s["name"], f"{s['rows']:,}", f"{s['store_rows']:,}", _short(s["where"] or ""))
@@ -153,6 +161,10 @@ def _flattened(mapping: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
         else:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             yield f"{prefix}{key}", _short(text)
+
+
+def _share(share: float | None) -> str:
+    return "too few rows to tell" if share is None else f"{100 * share:.2g}%"
 
 
 def _short(text: str) -> str:

@@ -54,6 +54,8 @@ class Writer:
         names: All the names of a column's values, such as `{"role": ["user", "assistant"]}`. Its
             rows are then those names or their places in the list. A column of text that is not
             declared here takes its names from the rows.
+        quantize: Store a new store's activation arrays in 8, 6 or 4 bits a value. Feeds give them
+            back in their own type.
     """
 
     def __init__(
@@ -70,9 +72,10 @@ class Writer:
         group: ProcessGroup | None = None,
         keep: int | str | None = None,
         names: Mapping[str, Sequence[str]] | None = None,
+        quantize: Literal[8, 6, 4] | None = None,
     ) -> None:
         options = WriteOptions.of(
-            dtype, allow_nonfinite, compression, chunk_rows, shard_rows, provenance, keep
+            dtype, allow_nonfinite, compression, chunk_rows, shard_rows, provenance, keep, quantize
         )
         options = dataclasses.replace(options, names={} if names is None else names)
         self._path = os.fspath(path)

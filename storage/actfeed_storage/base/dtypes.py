@@ -58,13 +58,19 @@ def as_bytes(values: Array) -> Bytes:
     return values.reshape(len(values), row_size).view(np.uint8)
 
 
-def first_nonfinite_row(values: Array) -> int | None:
-    """The first row of a C-contiguous array that holds a NaN or an infinity."""
+def first_nonfinite_row(values: Array, bound: float | None = None) -> int | None:
+    """The first row of a C-contiguous array that holds a NaN or an infinity.
+
+    With a `bound`, any value that is at least so large counts as infinite.
+    """
     limit = _FIRST_NONFINITE.get(values.dtype.name)
     if limit is None or not values.size:
         return None
     # Two integer maxima are many times faster than isfinite on 8- and 16-bit floats.
     size = values.dtype.itemsize
+    if bound:
+        with np.errstate(over="ignore"):
+            limit = int(np.array(bound).astype(values.dtype).view(f"u{size}"))
     sign = 1 << (8 * size - 1)
     bits = as_bytes(values).view(f"u{size}")
     if int(bits.view(f"i{size}").max()) < limit and int(bits.max()) < sign + limit:

@@ -16,12 +16,14 @@ from actfeed_storage.format.manifest import ITEM_ENDS, Manifest
 from actfeed_storage.format.spans import default_span_rows
 from actfeed_storage.write.assembly import Assembly
 from actfeed_storage.write.background import BackgroundWriter
+from actfeed_storage.write.centring import centre_rows
 from actfeed_storage.write.committer import Committer
 from actfeed_storage.write.destination import open_sink
 from actfeed_storage.write.items import COORDS, agreed_lengths, appended_item_ends
 from actfeed_storage.write.keeping import POLL_SECONDS, Keeper
 from actfeed_storage.write.names import with_names_in
 from actfeed_storage.write.pieces import LocalPieces, Outline, check_pieces, checked_cover, joined
+from actfeed_storage.write.row_writer import RowWriter
 from actfeed_storage.write.rows import (
     WriteOptions,
     checked_rows,
@@ -30,7 +32,6 @@ from actfeed_storage.write.rows import (
     with_layout,
 )
 from actfeed_storage.write.shards import Part, ShardWriter, check_shards
-from actfeed_storage.write.sums import SumWorkers
 from actfeed_storage.write.team import ALONE, Team, together
 from actfeed_storage.write.threads import interrupt_deferred
 from actfeed_storage.write.unused import warn_overruled, warn_unused
@@ -62,10 +63,9 @@ class Appender:
         self._team = team
         self._committer: Committer | None = None
         # Rank 0 makes these when it has the first rows, and the first items.
-        self._row_writer: ShardWriter | None = None
+        self._row_writer: RowWriter | None = None
         self._item_writer: ShardWriter | None = None
         self._keeper: Keeper | None = None
-        self._summing = SumWorkers()
         self._commit_due = time.monotonic() + _COMMIT_SECONDS
 
         def claim() -> tuple[str, Manifest, WriteOptions]:
@@ -77,8 +77,8 @@ class Appender:
             return committer.token, committer.manifest, options
 
         try:
-            token, manifest, self._options = self._on_rank_0("open", claim)
-            self.rows, self._items, _ = manifest.head
+            token, self._found, self._options = self._on_rank_0("open", claim)
+            self.rows, self._items, _ = self._found.head
             self._on_all("open", lambda: self._sink.join(token))
             warn_overruled(self._where, team.rank, options, self._options)
         except BaseException:
@@ -107,7 +107,7 @@ class Appender:
             own, ends = np.split(ends, [ends.searchsorted(rows.stop, "right")])
             piece = slice(rows.start - first, rows.stop - first)
             with self._appending(manifest, len(rows), own) as writer:
-                self._write(writer, self.rows, {name: v[piece] for name, v in arrays.items()})
+                writer.write(self.rows, {name: v[piece] for name, v in arrays.items()})
 
     def commit(self) -> None:
         """Make every appended row durable and visible to new feeds."""
@@ -152,7 +152,7 @@ class Appender:
 
         def check_mine() -> LocalPieces | None:
             """Returns this rank's coordinates, since rank 0 can check only whole items."""
-            check_pieces(mine, self._options, self.rows)
+            check_pieces(mine, self._found, self._options, self.rows)
             coords = None if lengths is None else mine.get(COORDS)
             return coords if coords and coords.outline.shape[1:] == (3,) else None
 
@@ -172,7 +172,8 @@ class Appender:
             room = range(rows.start, rows.stop + count)
             while manifest.keep and count and not self._has_room(manifest, room):
                 time.sleep(POLL_SECONDS)  # Outside any collective, since those time out.
-            assembly = Assembly(self._sink, outlines, mine, rank, rows, manifest.shard_rows)
+            sizes = manifest.shard_rows, centre_rows(manifest)
+            assembly = Assembly(self._sink, outlines, mine, rank, rows, *sizes)
             with self._left_on_failure(), closing(assembly):
                 self._write_assembly(assembly, manifest, ends)
             self.rows = rows.stop
@@ -181,7 +182,7 @@ class Appender:
         return bool(self._on_rank_0("append", lambda: self._turn(manifest, rows, len(rows))))
 
     def _write_assembly(self, assembly: Assembly, manifest: Manifest, ends: Ids) -> None:
-        appending = ExitStack()
+        appending, head = ExitStack(), assembly.head
 
         def begin() -> None:
             if self._committer:
@@ -192,10 +193,14 @@ class Appender:
             if self._row_writer:
                 for batch, arrays in assembly.read(rows):
                     arrays = checked_rows(arrays, manifest, self._options, batch.start)
-                    self._write(self._row_writer, batch.start, arrays)
+                    self._row_writer.write(batch.start, arrays)
+
+        def centred() -> Manifest:
+            write_edge(head)
+            return self._own_committer.manifest
 
         def write_shards() -> list[Part]:
-            write_edge(assembly.head)
+            write_edge(head)
             with closing(BackgroundWriter(self._sink, manifest, self._options)) as writer:
                 for shard in assembly.shards:
                     for batch, arrays in assembly.read(shard):
@@ -211,6 +216,8 @@ class Appender:
 
         with appending:
             self._on_all("append", begin)
+            if centre_rows(manifest):  # No rank can quantise before rank 0 has the first rows.
+                manifest, head = self._on_rank_0("append", centred), head[:0]
             parts = [part for parts in self._on_all("append", write_shards) for part in parts]
             self._on_rank_0("append", end)
 
@@ -255,7 +262,7 @@ class Appender:
             self._commit()  # The followers may be waiting for these rows.
         return rows
 
-    def _begin(self, manifest: Manifest) -> ShardWriter:
+    def _begin(self, manifest: Manifest) -> RowWriter:
         committer = self._own_committer
         if not self._row_writer:
             committer.change(finished=False)
@@ -264,18 +271,18 @@ class Appender:
                 committer.lay_out(manifest)
             # The store will hold rows that no job wrote, so none may resume it.
             committer.change(finished=False, job=None, bookmark=None)
-            self._row_writer = ShardWriter(self._sink, manifest, manifest.arrays.values())
+            self._row_writer = RowWriter(self._sink, committer)
             if manifest.keep:
                 self._keeper = Keeper(self._sink, committer, recomputes=False)
         committer.change(names=manifest.names, open_names=manifest.open_names)
         return self._row_writer
 
     @contextmanager
-    def _appending(self, manifest: Manifest, count: int, ends: Ids) -> Iterator[ShardWriter]:
+    def _appending(self, manifest: Manifest, count: int, ends: Ids) -> Iterator[RowWriter]:
         """One accepted append. The block writes its `count` rows."""
         committer = self._own_committer
         with self._changing():
-            yield self._begin(manifest)
+            yield (writer := self._begin(manifest))
             if len(ends):
                 if not self._items:
                     committer.create(ITEM_ENDS)
@@ -285,14 +292,10 @@ class Appender:
             self.rows += count
             self._items += len(ends)
         ends_a_span = self.rows % default_span_rows(manifest) < count
-        if ends_a_span or time.monotonic() >= self._commit_due:
+        if ends_a_span or (time.monotonic() >= self._commit_due and not writer.is_waiting):
             self._commit()
 
-    def _write(self, writer: ShardWriter, start: int, arrays: Mapping[str, Array]) -> None:
-        with self._summing.adding(self._own_committer.sums, arrays):
-            writer.write(start, arrays)
-
-    def _seal(self, *writers: ShardWriter | None) -> None:
+    def _seal(self, *writers: RowWriter | ShardWriter | None) -> None:
         sealed = [writer.seal() for writer in writers if writer and writer.has_rows]
         self._own_committer.add(part.result() for part in sealed)
 
@@ -304,6 +307,7 @@ class Appender:
             self._own_committer.commit()
         now = time.monotonic()
         self._commit_due = now + max(_COMMIT_SECONDS, (now - started) / _COMMIT_SHARE)
+        self._own_committer.warn_of_losses()
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -330,7 +334,7 @@ class Appender:
         if not self.closed:
             self.closed = True
             with ExitStack() as stack:  # Last in, first closed: the claim must go last.
-                for each in (self._committer, self._row_writer, self._item_writer, self._summing):
+                for each in (self._committer, self._row_writer, self._item_writer):
                     if each:
                         stack.callback(each.close)
 

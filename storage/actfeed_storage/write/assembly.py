@@ -37,7 +37,8 @@ class Assembly:
     """One append of the store's `rows`. Every rank makes the same plan.
 
     `head` fills the store's last shard and `tail` begins a new one. Both are rank 0's. Between
-    them lie whole shards, and `shards` are this rank's.
+    them lie whole shards, and `shards` are this rank's. `head` also takes in the shards of the
+    store's first `leading` rows.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Assembly:
         rank: int,
         rows: range,
         shard_rows: int,
+        leading: int = 0,
     ) -> None:
         self._sink = sink
         self._arrays = {name: outline for each in outlines for name, outline in each.items()}
@@ -55,7 +57,8 @@ class Assembly:
         self._rank = rank
         self._shard_rows = shard_rows
         self.rows = rows
-        self.head = rows[: -rows.start % shard_rows]
+        least = max(rows.start, leading)
+        self.head = rows[: least + -least % shard_rows - rows.start]
         self.tail = range(max(self.head.stop, rows.stop - rows.stop % shard_rows), rows.stop)
         self.shards: list[range] = []
         self._cuts: dict[int, list[_Cut]] = collections.defaultdict(list)
@@ -90,14 +93,16 @@ class Assembly:
                 upload.publish()
 
     def read(self, rows: range) -> Iterator[tuple[range, dict[str, Array]]]:
-        """Whole rows of a shard that this rank owns, a few megabytes at a time."""
-        arrays = self._arrays.items()
+        """Whole rows of shards that this rank owns, a few megabytes at a time."""
+        arrays, size = self._arrays.items(), self._shard_rows
         row_bytes = sum(math.prod(o.shape[1:]) * DTYPES[o.dtype].itemsize for _, o in arrays)
-        for batch in batches(rows, row_bytes):
+        starts = range(rows.start - rows.start % size, rows.stop, size)
+        shards = (range(max(at, rows.start), min(at + size, rows.stop)) for at in starts)
+        for batch in (batch for shard in shards for batch in batches(shard, row_bytes)):
             whole = {
                 name: np.empty((len(batch), *o.shape[1:]), DTYPES[o.dtype]) for name, o in arrays
             }
-            for cut in self._cuts[batch.start // self._shard_rows]:
+            for cut in self._cuts[batch.start // size]:
                 if common := range(max(batch.start, cut.start), min(batch.stop, cut.stop)):
                     place = slice(common.start - batch.start, common.stop - batch.start)
                     fetch = self._own if cut.offset < 0 else self._received

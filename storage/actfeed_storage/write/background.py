@@ -9,7 +9,7 @@ from actfeed_storage.format.manifest import Manifest
 from actfeed_storage.write.rows import WriteOptions, checked_rows
 from actfeed_storage.write.shards import Part, ShardWriter
 from actfeed_storage.write.sink import Sink
-from actfeed_storage.write.sums import SumWorkers, new_sums
+from actfeed_storage.write.sums import new_sums
 from actfeed_storage.write.threads import TaskQueue
 
 _QUEUED_BYTES = 128 << 20
@@ -30,7 +30,6 @@ class BackgroundWriter:
         self._ended: collections.deque[tuple[int, _Write]] = collections.deque()
         # Only the queue's thread uses these.
         self._writer = ShardWriter(sink, manifest, manifest.arrays.values())
-        self._summing = SumWorkers()
         self._sums = new_sums(manifest)
 
     @property
@@ -63,13 +62,11 @@ class BackgroundWriter:
 
     def close(self) -> None:
         self._tasks.shutdown(cancel_futures=True)
-        self._summing.close()
         self._writer.close()
 
     def _write(self, start: int, arrays: Mapping[str, Array], last: bool) -> Future[Part] | None:
         arrays = checked_rows(arrays, self._manifest, self._options, start)
-        with self._summing.adding(self._sums, arrays):
-            self._writer.write(start, arrays)
+        self._writer.write(start, arrays, self._sums)
         if not last:
             return None
         sums, self._sums = self._sums, new_sums(self._manifest)

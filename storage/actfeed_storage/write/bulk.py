@@ -12,6 +12,7 @@ from actfeed_storage.format.manifest import Manifest
 from actfeed_storage.format.places import read_places
 from actfeed_storage.io.locations import Location
 from actfeed_storage.write.background import BackgroundWriter
+from actfeed_storage.write.centring import CENTRE_ROWS, centred_on_job
 from actfeed_storage.write.committer import Committer
 from actfeed_storage.write.destination import open_sink
 from actfeed_storage.write.job import AnyJob, Job, JobReader, OpenJob, agreed, describe, differences
@@ -44,14 +45,19 @@ def write_job(
     where, described = sink.files.location, agreed(team, lambda: describe(job, options))
     vet = partial(_refuse_another, where, job, described)
     schedule: CommitSchedule | None = None
+    committer: Committer | None = None
+    if options.quantize and isinstance(job, OpenJob) and not job.after.rows:
+        together(team, lambda: job.advance(0, CENTRE_ROWS))
 
     def report(done: int) -> None:
+        if committer:
+            committer.warn_of_losses()
         if progress:
             progress(done, job.total(done))
 
     def prepare() -> tuple[Manifest, str | None]:
         """A store with nothing to write is not claimed, since it may be read-only."""
-        nonlocal schedule
+        nonlocal schedule, committer
         existing = None if overwrite else existing_manifest(sink)
         if existing and _is_finished(existing, job, described):
             places = read_places(where, existing.id)[0] if existing.dropped else []
@@ -62,6 +68,7 @@ def write_job(
         stack.callback(committer.close)
         report(committer.rows)
         _lay_out(where, committer, job, reader, options)
+        committer.manifest = centred_on_job(sink, committer.manifest, job, reader, options)
         committer.change(finished=_is_finished(committer.manifest, job, described))
         if committer.rows:
             committer.commit()  # So that a follower that opens now sees a growing store as one.

@@ -9,16 +9,17 @@ from typing import Any
 
 from actfeed_proto.errors import InvalidArgumentError, NotFoundError, StoreExistsError
 from actfeed_storage.base.dtypes import Array
-from actfeed_storage.format.arrays import ArrayInfo, check_chunk_bytes
+from actfeed_storage.format.arrays import check_chunk_bytes
 from actfeed_storage.format.manifest import Manifest, check_array_name
 from actfeed_storage.write.background import BackgroundWriter
+from actfeed_storage.write.centring import centred_on_job
 from actfeed_storage.write.committer import Committer
 from actfeed_storage.write.destination import open_sink
 from actfeed_storage.write.job import Job, JobReader, agreed, describe
 from actfeed_storage.write.metadata import existing_manifest
 from actfeed_storage.write.names import Codebook, Names, is_text, with_declared, with_found
 from actfeed_storage.write.rounds import Rounds
-from actfeed_storage.write.rows import WriteOptions, checked_rows, chunked
+from actfeed_storage.write.rows import WriteOptions, checked_rows, chunked, new_arrays
 from actfeed_storage.write.schedule import Schedule
 from actfeed_storage.write.shards import Part
 from actfeed_storage.write.sums import new_sums
@@ -96,10 +97,7 @@ def add_arrays(
         manifest = extensible(root, committer.manifest, list(first))
         if (manifest.head, manifest.job) != (checked.head, checked.job):
             raise InvalidArgumentError(f"another writer has just changed {root}; run this again")
-        infos = (
-            ArrayInfo(name, rows.dtype.name, rows.shape[1:], 1) for name, rows in first.items()
-        )
-        new = {info.name: chunked(manifest, info) for info in infos}
+        new = {info.name: chunked(manifest, info) for info in new_arrays(first, options)}
         named = with_declared(with_found(Manifest(arrays=new), found or {}), options.names)
         stack.callback(committer.discard)
         for info in new.values():
@@ -111,6 +109,8 @@ def add_arrays(
             open_names=(*manifest.open_names, *named.open_names),
         )
         manifest = dataclasses.replace(manifest, arrays=new, keep=0)
+        manifest = centred_on_job(sink, manifest, job, reader, options)
+        stack.callback(committer.warn_of_losses)
         schedule = stack.enter_context(closing(_AtOnce(committer, manifest)))
         return manifest, committer.token
 
@@ -135,6 +135,9 @@ class _AtOnce(Schedule):
         self._arrays = new.arrays
         self._sums = new_sums(new)
         self._digests = {name: hashlib.sha256() for name in new.arrays}
+        for name, info in new.arrays.items():
+            if info.quantization:  # The same bytes are other values about another centre.
+                self._digests[name].update(info.quantization.centre.encode())
         self._waiting: dict[int, Part] = {}
         self._rows = 0
 
@@ -142,6 +145,7 @@ class _AtOnce(Schedule):
         self._waiting.update((part.start, part) for part in parts)
         while part := self._waiting.pop(self._rows, None):
             self._rows = part.stop
+            self._committer.count_losses(part)
             for name, digest in self._digests.items():
                 digest.update(part.checksums[name])
             for name, total in self._sums.items():

@@ -17,9 +17,11 @@ from actfeed_storage.format.manifest import (
     METADATA,
     MOST_ENDS,
     End,
+    Loss,
     Manifest,
 )
 from actfeed_storage.format.spans import with_dropped, without_dropped
+from actfeed_storage.write.losses import MOST_QUIET_LOSS, warn_of_loss
 from actfeed_storage.write.metadata import (
     discard_uncommitted,
     existing_manifest,
@@ -58,6 +60,7 @@ class Committer:
         existing_manifest(sink)  # Refuse someone else's folder before putting a lock in it.
         self._sink = sink
         self._replacing = False
+        self._warned: set[str] = set()
         self._digests: dict[str, Any] = collections.defaultdict(hashlib.sha256)
         self.committed = Manifest()
         self.token = sink.claim()
@@ -117,6 +120,20 @@ class Committer:
                 self._digests[name].update(checksums)
             for name in self.sums.keys() & part.sums:
                 self.sums[name].merge(part.sums[name])
+            self.count_losses(part)
+
+    def count_losses(self, part: Part) -> None:
+        known = self.manifest.losses
+        if new := {n: known.get(n, Loss()).joined(x) for n, x in part.losses.items() if x.rows}:
+            self.change(losses={**known, **new})
+
+    def warn_of_losses(self) -> None:
+        """Once for each array. Call it on the user's thread, where a warning can be caught."""
+        manifest = self.committed
+        for name, loss in manifest.losses.items():
+            if loss.share > MOST_QUIET_LOSS and name not in self._warned:
+                self._warned.add(name)
+                warn_of_loss(self._sink.files.location, manifest.arrays[name], loss)
 
     def hash_parts(self, items: int) -> None:
         """Chain the parts added so far into the store's identity. They make `items` items whole."""

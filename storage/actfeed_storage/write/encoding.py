@@ -6,18 +6,28 @@ import numpy as np
 
 from actfeed_storage.base.dtypes import Array, Bytes, as_bytes
 from actfeed_storage.format.layout import Layout
+from actfeed_storage.kernels.loops import Coding, quantize
+from actfeed_storage.write.losses import LossMeter
 
 
 class Encoder:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, coding: Coding | None) -> None:
         self.compress = _compressor(layout)
+        self.coding = coding
+        self.meter = LossMeter(coding) if coding else None
+        self._row_bytes = layout.info.row_bytes
 
-    def encode(self, rows: Array) -> Bytes:
-        """Contiguous rows of the type that the array is served as, as `[rows, stored bytes]`.
+    def encode(self, start: int, rows: Array) -> Array:
+        """Contiguous rows of the type that the array is served as, as they are to be stored.
 
-        Every new row passes through here once, after its checks and apart from its moments.
+        Every new row passes through here once, after its checks.
         """
-        return as_bytes(rows)
+        if not (self.coding and self.meter):
+            return rows
+        stored = np.empty((len(rows), self._row_bytes), np.uint8)
+        quantize(self.coding, as_bytes(rows), stored)
+        self.meter.add(start, rows, stored)
+        return stored
 
 
 def _compressor(layout: Layout) -> Callable[[Bytes], Bytes]:

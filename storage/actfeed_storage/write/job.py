@@ -4,7 +4,8 @@ import hashlib
 import json
 import reprlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -144,6 +145,8 @@ def _description(
         "item_boundaries": boundaries,
         **{name: getattr(options, name) for name in settings},
     }
+    if options.quantize:
+        description["quantize"] = options.quantize
     if options.names:
         names = json.dumps(options.names, sort_keys=True)
         description["names"] = hashlib.sha256(names.encode()).hexdigest()[:32]
@@ -184,8 +187,8 @@ class JobReader:
     def __init__(self, job: AnyJob) -> None:
         self._job = job
         self._batches: Iterator[Mapping[str, Array]] = iter(())
-        self._held: Mapping[str, Array] | None = None
-        self._row = self._stop = self._wanted = 0
+        self._held: deque[Mapping[str, Array]] = deque()
+        self._row = self._held_rows = self._stop = self._wanted = 0
 
     def seek(self, start: int, stop: int) -> None:
         """Get ready to take rows `start` to `stop`."""
@@ -196,27 +199,35 @@ class JobReader:
 
     def peek(self) -> Mapping[str, Array]:
         """The next batch, which has at least one row."""
+        return self.look_ahead(1)[0]
+
+    def look_ahead(self, rows: int) -> Sequence[Mapping[str, Array]]:
+        """Batches that hold at least the next `rows` rows, and that are still to be taken."""
         if self._row == self._stop:
             self._batches, self._stop = iter(self._job.read(self._row, self._wanted)), self._wanted
-        while self._held is None:
-            batch = next(self._batches, None)
-            count = 0 if batch is None else common_length(batch, self._row)
-            if batch is None or self._row + count > self._stop:
+        while self._held_rows < rows:
+            batch, row = next(self._batches, None), self._row + self._held_rows
+            count = 0 if batch is None else common_length(batch, row)
+            if batch is None or row + count > self._stop:
                 raise InvalidArgumentError(
-                    f"the source gave rows up to {self._row + count:,} when asked for those up to "
+                    f"the source gave rows up to {row + count:,} when asked for those up to "
                     f"{self._stop:,}; it may have changed since its rows were counted"
                 )
-            self._held = dict(batch) if count else None
+            if count:
+                self._held.append(dict(batch))
+                self._held_rows += count
         return self._held
 
     def take(self, most: int) -> tuple[Mapping[str, Array], int]:
         """The next rows, `most` at the most, and their number."""
-        batch, self._held = self.peek(), None
+        batch = self.peek()
+        self._held.popleft()
         count = common_length(batch, self._row)
         if count > most:
-            self._held = {name: values[most:] for name, values in batch.items()}
+            self._held.appendleft({name: values[most:] for name, values in batch.items()})
             batch, count = {name: values[:most] for name, values in batch.items()}, most
         self._row += count
+        self._held_rows -= count
         if self._row == self._stop:
             for extra in self._batches:  # A source may check itself after its last batch.
                 if common_length(extra, self._row):
@@ -227,6 +238,7 @@ class JobReader:
         return batch, count
 
     def close(self) -> None:
-        batches, self._batches, self._held = self._batches, iter(()), None
+        batches, self._batches = self._batches, iter(())
+        self._held, self._held_rows = deque(), 0
         if close := getattr(batches, "close", None):
             close()

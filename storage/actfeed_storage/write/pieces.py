@@ -8,6 +8,7 @@ import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.base.dtypes import DTYPES, Array
+from actfeed_storage.format.manifest import Manifest
 from actfeed_storage.write.boxes import Box, first_gap, first_overlap
 from actfeed_storage.write.rows import WriteOptions, checked_array
 
@@ -72,14 +73,17 @@ def checked_cover(outlines: Sequence[Mapping[str, Outline]]) -> dict[str, Outlin
     return merged
 
 
-def check_pieces(arrays: Mapping[str, LocalPieces], options: WriteOptions, first_row: int) -> None:
+def check_pieces(
+    arrays: Mapping[str, LocalPieces], manifest: Manifest, options: WriteOptions, first_row: int
+) -> None:
     """Refuse the values that cannot be stored, before any rank has written one."""
     for name, pieces in arrays.items():
+        info = manifest.arrays.get(name)
         for box, values in zip(pieces.outline.boxes, pieces.values, strict=True):
             if box.sizes and box.volume:
                 for rows in batches(range(len(values)), values[:1].nbytes):
                     start = first_row + box.offsets[0] + rows.start
-                    checked_array(name, values[rows.start : rows.stop], options, start)
+                    checked_array(name, values[rows.start : rows.stop], options, start, info)
 
 
 def joined(by_rank: Sequence[LocalPieces | None]) -> Array | None:

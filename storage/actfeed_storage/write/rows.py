@@ -14,7 +14,13 @@ from actfeed_proto.spelling import option
 from actfeed_storage.base.arguments import listing
 from actfeed_storage.base.dtypes import DTYPES, Array, first_nonfinite_row, float_name, is_float
 from actfeed_storage.base.sizes import format_size, parse_size
-from actfeed_storage.format.arrays import ArrayInfo, check_chunk_bytes, default_shuffle, widest
+from actfeed_storage.format.arrays import (
+    ArrayInfo,
+    Quantization,
+    check_chunk_bytes,
+    default_shuffle,
+    widest,
+)
 from actfeed_storage.format.manifest import COMPRESSIONS, Manifest, check_array_name
 from actfeed_storage.format.spans import (
     KEPT_SPANS,
@@ -23,6 +29,7 @@ from actfeed_storage.format.spans import (
     room_rows,
     shard_bytes,
 )
+from actfeed_storage.kernels.loops import BITS, VALUE_TYPES
 from actfeed_storage.write.names import (
     Names,
     as_codes,
@@ -37,6 +44,7 @@ _SMALL_SHARD_BLOCKS = 128
 _JOB_SHARDS = 64
 _KEPT_SHARDS = 40  # Four in a span, so that rounding to shards wastes little of a disk limit.
 _NARROW_CHUNK_BYTES = 4 << 10
+_QUANTIZED_BOUND = 2.0**126  # So that a distance between two values is finite in float32.
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,8 @@ class WriteOptions:
     """The most bytes of activations on disk. With None, a store keeps the limit that it has."""
     names: Names = field(default_factory=dict)
     """All the names of these columns' values, in the order of their codes."""
+    quantize: int | None = None
+    """Store new activation arrays in this many bits a value."""
 
     @classmethod
     def of(
@@ -66,17 +76,25 @@ class WriteOptions:
         shard_rows: int | None,
         provenance: Mapping[str, Any] | None,
         keep: int | str | None,
+        quantize: int | None = None,
     ) -> Self:
         """From a caller's arguments, in which `dtype` may be torch's, NumPy's or a name."""
         name = None if dtype is None else float_name(dtype)
         limit = None if keep is None else parse_size(keep, option("keep"))
         layout = compression, chunk_rows, shard_rows
-        return cls(name, allow_nonfinite, *layout, provenance or {}, limit)
+        return cls(name, allow_nonfinite, *layout, provenance or {}, limit, quantize=quantize)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "names", checked_names(self.names))
         if self.dtype is not None:
             float_name(self.dtype)
+        if self.quantize is not None and (
+            type(self.quantize) is not int or self.quantize not in BITS
+        ):
+            raise InvalidArgumentError(
+                f"{option('quantize')} ({self.quantize!r}) is the bits of a value; give 8, 6 or 4, "
+                "or leave it out to store exact values"
+            )
         if self.compression not in (None, *COMPRESSIONS):
             raise InvalidArgumentError(
                 f"unknown {option('compression')} {self.compression!r}; "
@@ -126,7 +144,7 @@ def checked_rows(
     checked = {}
     for name, values in arrays.items():
         coded = _coded(check_array_name(name), values, manifest, options, first_row)
-        checked[name] = checked_array(name, coded, options, first_row)
+        checked[name] = checked_array(name, coded, options, first_row, manifest.arrays.get(name))
     for name, info in manifest.arrays.items():
         values = checked[name]
         if values.shape[1:] != info.row_shape or values.dtype.name != info.dtype:
@@ -151,6 +169,17 @@ def _coded(
     return values
 
 
+def new_arrays(arrays: Mapping[str, Array], options: WriteOptions) -> list[ArrayInfo]:
+    """The arrays that these checked rows begin, with no layout yet."""
+    infos = [ArrayInfo(name, rows.dtype.name, rows.shape[1:], 1) for name, rows in arrays.items()]
+    return [
+        dataclasses.replace(info, quantization=Quantization(bits, info.dtype, info.row_shape))
+        if (bits := options.quantize) and info.is_activation
+        else info
+        for info in infos
+    ]
+
+
 def with_layout(
     manifest: Manifest, arrays: Mapping[str, Array], options: WriteOptions, total: int | None = None
 ) -> Manifest:
@@ -159,10 +188,10 @@ def with_layout(
     A small `total` of rows gets smaller shards, which ranks can share and a rerun can resume from.
     So does a small disk limit, which drops whole shards.
     """
-    infos = [ArrayInfo(name, rows.dtype.name, rows.shape[1:], 1) for name, rows in arrays.items()]
+    infos = new_arrays(arrays, options)
     block_rows = options.chunk_rows or default_shuffle(infos)[0]
     fitting = None
-    if options.keep and (row_bytes := sum(i.row_bytes for i in infos if i.is_activation)):
+    if options.keep and (row_bytes := sum(i.stored.row_bytes for i in infos if i.is_activation)):
         fitting = options.keep // row_bytes
         total = min(total or fitting, fitting // 2)
     blocks = SHARD_BLOCKS
@@ -222,7 +251,7 @@ def _with_shards(
     )
     laid_out = {}
     for info in infos:
-        if options.chunk_rows and info.row_bytes >= widest(infos).row_bytes:
+        if options.chunk_rows and info.stored.row_bytes >= widest(infos).stored.row_bytes:
             laid_out[info.name] = dataclasses.replace(info, chunk_rows=block_rows)
         else:
             laid_out[info.name] = chunked(manifest, info)
@@ -236,14 +265,16 @@ def chunked(manifest: Manifest, info: ArrayInfo) -> ArrayInfo:
     A narrow column gets chunks of about 4 KiB. Smaller ones would be no quicker to read, and larger
     ones would waste bytes, since a shuffle reads one chunk for each block.
     """
-    rows = manifest.block_rows
-    while rows * info.row_bytes < _NARROW_CHUNK_BYTES and manifest.shard_rows % (2 * rows) == 0:
+    rows, row_bytes = manifest.block_rows, info.stored.row_bytes
+    while rows * row_bytes < _NARROW_CHUNK_BYTES and manifest.shard_rows % (2 * rows) == 0:
         rows *= 2
     return dataclasses.replace(info, chunk_rows=rows)
 
 
-def checked_array(name: str, values: Array, options: WriteOptions, first_row: int) -> Array:
-    """`values` as contiguous rows of the type to be stored, or an error."""
+def checked_array(
+    name: str, values: Array, options: WriteOptions, first_row: int, info: ArrayInfo | None = None
+) -> Array:
+    """`values` as contiguous rows of the array's type, or an error. A new array has no `info`."""
     source = values.dtype.name
     if is_text(values):
         raise InvalidArgumentError(
@@ -262,7 +293,9 @@ def checked_array(name: str, values: Array, options: WriteOptions, first_row: in
         wide = values.astype(np.float32) if source != target and values.itemsize < 4 else values
         rows = np.ascontiguousarray(wide, DTYPES[target])
     cast = source != target
-    if (cast or not options.allow_nonfinite) and (row := first_nonfinite_row(rows)) is not None:
+    if (info.quantization if info else options.quantize) and rows.ndim > 1 and is_float(target):
+        _check_quantizable(name, wide if cast else None, rows, first_row)
+    elif (cast or not options.allow_nonfinite) and (row := first_nonfinite_row(rows)) is not None:
         if cast:
             _refuse_overflow(name, wide, rows, first_row)
         if not options.allow_nonfinite:
@@ -271,6 +304,23 @@ def checked_array(name: str, values: Array, options: WriteOptions, first_row: in
                 f"drop the row, or pass {option('allow_nonfinite=True')}"
             )
     return rows
+
+
+def _check_quantizable(name: str, uncast: Array | None, rows: Array, first_row: int) -> None:
+    if rows.dtype.name not in VALUE_TYPES:
+        raise InvalidArgumentError(
+            f"array {name!r} is {rows.dtype.name}, which is too narrow to quantise; leave out "
+            f"{option('quantize')}, or give a {option('dtype')} of 16 bits or more"
+        )
+    if (row := first_nonfinite_row(rows, _QUANTIZED_BOUND)) is not None:
+        if uncast is not None:
+            _refuse_overflow(name, uncast, rows, first_row)
+        finite = first_nonfinite_row(rows[row : row + 1]) is None
+        fault = f"a value beyond {_QUANTIZED_BOUND:.1e}" if finite else "NaN or infinity"
+        raise InvalidArgumentError(
+            f"array {name!r}, row {first_row + row:,} holds {fault}, which a quantised array "
+            f"cannot store; drop the row, or write a store without {option('quantize')}"
+        )
 
 
 def _refuse_overflow(name: str, values: Array, cast: Array, first_row: int) -> None:

@@ -15,13 +15,14 @@ from actfeed_proto.spelling import option
 from actfeed_storage.base.dtypes import Array, Bytes, as_bytes
 from actfeed_storage.base.sizes import format_size
 from actfeed_storage.format.arrays import ArrayInfo
+from actfeed_storage.format.centres import read_coding
 from actfeed_storage.format.layout import MAGIC, TRAILER, Layout
-from actfeed_storage.format.manifest import Commit, Manifest
+from actfeed_storage.format.manifest import Commit, Loss, Manifest
 from actfeed_storage.io.files import close_idle_files
 from actfeed_storage.read.native import NativeStore
 from actfeed_storage.write.encoding import Encoder
 from actfeed_storage.write.sink import Sink
-from actfeed_storage.write.sums import Sums
+from actfeed_storage.write.sums import Sums, SumWorkers
 from actfeed_storage.write.threads import TaskQueue, Workers
 
 _ABSENT = np.iinfo(np.uint64).max
@@ -37,6 +38,8 @@ class Part(NamedTuple):
     """Those of each array's new chunks, in order. They go into the commit's hash."""
     sums: Sums
     """The moments of these rows, unless the committer's own sums include them already."""
+    losses: Mapping[str, Loss] = {}
+    """What was measured of each quantised array."""
 
 
 def check_shards(sink: Sink, manifest: Manifest, arrays: Iterable[ArrayInfo]) -> None:
@@ -61,16 +64,21 @@ class ShardWriter:
         self._arrays = {
             a.name: _ArrayWriter(sink, manifest, a, self._publish, self.backlog) for a in arrays
         }
+        self._encoders = {name: array.encoder for name, array in self._arrays.items()}
+        self._codings = {name: e.coding for name, e in self._encoders.items() if e.coding}
+        self._summing = SumWorkers()
         self._rows: range | None = None
 
-    def write(self, start: int, arrays: Mapping[str, Array]) -> None:
-        """Add checked rows, which are not needed afterwards.
+    def write(self, start: int, arrays: Mapping[str, Array], sums: Sums | None = None) -> None:
+        """Add checked rows, which are not needed afterwards, and add their moments to `sums`.
 
         A part may begin at any row if the rows before it in its shard are durable.
         """
         self._syncer.check()
-        for name, values in arrays.items():
-            self._arrays[name].write(start, values)
+        stored = {name: self._encoders[name].encode(start, rows) for name, rows in arrays.items()}
+        with self._summing.adding(sums or {}, stored, self._codings):
+            for name, values in stored.items():
+                self._arrays[name].write(start, as_bytes(values))
         self._rows = range(start if self._rows is None else self._rows.start, start + len(values))
 
     def seal(self, sums: Sums | None = None) -> Future[Part]:
@@ -78,7 +86,8 @@ class ShardWriter:
         rows, self._rows = self._rows, None
         assert rows is not None
         checksums = {name: array.seal(rows.stop) for name, array in self._arrays.items()}
-        return self._syncer.submit(Part, rows.start, rows.stop, checksums, sums or {})
+        losses = {name: e.meter.take() for name, e in self._encoders.items() if e.meter}
+        return self._syncer.submit(Part, rows.start, rows.stop, checksums, sums or {}, losses)
 
     @property
     def has_rows(self) -> bool:
@@ -86,6 +95,7 @@ class ShardWriter:
 
     def close(self) -> None:
         """Wait for the sealed parts, and drop the rest."""
+        self._summing.close()
         self._syncer.shutdown()
         self._publishers.shutdown(cancel_futures=True)
         for array in self._arrays.values():
@@ -108,17 +118,16 @@ class _ArrayWriter:
         self._sink = sink
         self._manifest = manifest
         self._layout = Layout.of(manifest, info)
-        self._encoder = Encoder(self._layout)
+        self.encoder = Encoder(self._layout, read_coding(sink.files, info))
         self._start_publishing = publish
         self._backlog = backlog
         self._shard: _ShardFile | None = None
         self._syncing: collections.deque[tuple[_ShardFile, Future[None]]] = collections.deque()
         self._checksums = bytearray()
         # Holds the rows that do not fill a chunk yet.
-        self._edge = np.zeros((info.chunk_rows, info.row_bytes), np.uint8)
+        self._edge = np.zeros((info.chunk_rows, info.stored.row_bytes), np.uint8)
 
-    def write(self, row: int, values: Array) -> None:
-        rest = self._encoder.encode(values)
+    def write(self, row: int, rest: Bytes) -> None:
         chunk_rows, shard_rows = len(self._edge), self._layout.shard_rows
         while len(rest):
             shard = self._shard or self._open_shard(row)
@@ -153,7 +162,7 @@ class _ArrayWriter:
 
     def _open_shard(self, row: int) -> "_ShardFile":
         number, kept = divmod(row, self._layout.shard_rows)
-        shard = self._shard = _ShardFile(self._sink, self._layout, self._encoder, number)
+        shard = self._shard = _ShardFile(self._sink, self._layout, self.encoder, number)
         if kept:
             # Committed bytes are never overwritten, so a short shard grows as a copy. Reading it
             # checks it, or a damaged chunk would get a fresh, good checksum here.

@@ -6,14 +6,16 @@ from contextlib import contextmanager
 
 from actfeed_storage.base.dtypes import Array
 from actfeed_storage.derived.moments import Accumulator, load_accumulator, moments_file
-from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.format.manifest import Manifest
+from actfeed_storage.kernels.loops import Coding
+from actfeed_storage.read.expanding import expanded
 from actfeed_storage.write.sink import Sink
 from actfeed_storage.write.threads import Workers
 
 Sums = dict[str, Accumulator]
 
 _TASK_BYTES = 1 << 20
+_EXPANDED_BYTES = 4 << 20
 _TASKS = 8
 _THREADS = 4
 
@@ -23,19 +25,23 @@ class SumWorkers:
         self._workers = Workers("moments", min(_THREADS, os.cpu_count() or 1))
 
     @contextmanager
-    def adding(self, sums: Sums, arrays: Mapping[str, Array]) -> Iterator[None]:
-        """Add `arrays` to `sums` on other threads, while the block writes them."""
+    def adding(
+        self, sums: Sums, stored: Mapping[str, Array], codings: Mapping[str, Coding]
+    ) -> Iterator[None]:
+        """Add rows to `sums` on other threads, while the block writes them.
+
+        Quantised rows count as they will be served, like those of any moments computed later.
+        """
         tasks = []
         for name, total in sums.items():
-            rows = arrays[name]
-            if count := min(_TASKS, len(rows), rows.nbytes // _TASK_BYTES):
+            rows, coding = stored[name], codings.get(name)
+            if count := min(_TASKS, len(rows), len(rows) * total.info.row_bytes // _TASK_BYTES):
                 step = -(-len(rows) // count)
-                tasks += [
-                    (total, self._workers.submit(_summed, total.info, rows[start : start + step]))
-                    for start in range(0, len(rows), step)
-                ]
+                for start in range(0, len(rows), step):
+                    own = Accumulator(total.info), rows[start : start + step], coding
+                    tasks.append((total, self._workers.submit(_added, *own)))
             else:
-                total.add(rows)
+                _added(total, rows, coding)
         yield
         for total, task in tasks:  # In order, so that the result does not depend on timing.
             total.merge(task.result())
@@ -61,7 +67,11 @@ def save_sums(sink: Sink, manifest: Manifest, sums: Sums) -> None:
         sink.put(*moments_file(sink.files, manifest, name, total))
 
 
-def _summed(info: ArrayInfo, rows: Array) -> Accumulator:
-    accumulator = Accumulator(info)
-    accumulator.add(rows)
+def _added(accumulator: Accumulator, rows: Array, coding: Coding | None) -> Accumulator:
+    if not coding:
+        accumulator.add(rows)
+        return accumulator
+    step = max(1, _EXPANDED_BYTES // accumulator.info.row_bytes)
+    for start in range(0, len(rows), step):
+        accumulator.add(expanded(coding, rows[start : start + step]))
     return accumulator

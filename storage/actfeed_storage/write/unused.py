@@ -25,14 +25,19 @@ def warn_unused(where: str, options: WriteOptions, manifest: Manifest) -> None:
         _warn("keep", where, "the store is finished")
     arrays = manifest.arrays.values()
     if not arrays:
-        for name in ("dtype", "keep", *layout):
+        for name in ("dtype", "keep", "quantize", *layout):
             if getattr(options, name):
                 _warn(name, where, "the store has no rows, so give it again with the first ones")
         return
-    for name, kept in layout.items():
-        if getattr(options, name) not in (None, kept):
-            _warn(name, where, f"the store keeps its own ({kept}); `actfeed convert` can change it")
+    for name, own in layout.items():
+        if getattr(options, name) not in (None, own):
+            _warn(name, where, f"the store keeps its own ({own}); `actfeed convert` can change it")
     casts = any(info.is_activation for info in arrays)
+    bits = {a.quantization.bits if a.quantization else 0 for a in arrays if a.is_activation}
+    if options.quantize and options.quantize not in bits:
+        kept = f"the store keeps its {f'{max(bits)} bits' if any(bits) else 'exact values'}"
+        remedy = f"{kept}; `actfeed convert` can change that"
+        _warn("quantize", where, remedy if casts else "it is for floats with two axes or more")
     uncast = [
         f"{info.name!r} stays {info.dtype}"
         for info in arrays

@@ -157,7 +157,7 @@ GOOD = batch(np.arange(10, 50))
         ({**GOOD, "y": GOOD["x"]}, "the store has 'id', 'x'"),
         ({}, "no arrays"),
         ({**GOOD, "id": 3}, r"'id' has shape \[\]"),
-        ({**GOOD, "id": ["a"] * 40}, "'id' has type <U1"),
+        ({**GOOD, "id": ["a"] * 40}, "'id' is text"),
         ({**GOOD, "x": [[1.0], [1.0, 2.0]]}, "'x' is not one array"),
         ({**GOOD, "x": torch.zeros(40, 16, dtype=torch.complex64)}, "complex64"),
     ],
