@@ -45,10 +45,18 @@ def require_one_order(states: Mapping[str, Mapping[str, Any]]) -> None:
                 f"{pair} have {first['store_items']:,} and {state['store_items']:,} items; "
                 "write both with the same lengths, or read them by rows"
             )
-        if state["selection"] != first["selection"]:
+        (rows, _, weights), (first_rows, _, first_weights) = (
+            each["selection"].partition("*") for each in (state, first)
+        )
+        if rows != first_rows:
             raise MismatchError(
                 f"{pair} select different rows ({first['selected']:,} and {state['selected']:,}); "
                 "filter on columns that they share, or give one mask as subset"
+            )
+        if weights != first_weights:
+            raise MismatchError(
+                f"{pair} have different weights, and so would draw different rows; name a column "
+                "that they share, or give one list of numbers as weights"
             )
         for name in ("order_version", "shuffle"):
             if state[name] != first[name]:
@@ -141,6 +149,7 @@ def _in_stored_order(store: StoreSource, columns: Sequence[str]) -> StoreSource:
         where="",
         store_rows=pinned.store_rows,
         span_rows=None,
+        weights=None,
     )
     opened = open_request(store.remote.replicas, request, None, world_size=1)
     return StoreSource(

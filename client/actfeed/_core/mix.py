@@ -175,7 +175,9 @@ def open_mix(
         _require_one_form(opened)
         _refuse_holding_itself([store for member in opened for store in member.stores[:1]])
         members.note_overridden(sources, {**shared, "seed": seed or None})
-        if seed and not any(store.shuffle for member in opened for store in member.stores):
+        if seed and not any(
+            store.request.is_random for member in opened for store in member.stores
+        ):
             no_effect("seed", "no source is shuffled")
         opened = _normalized_together(opened, counts)
     return MixSource(opened, counts, ids[mine.start : mine.stop], tuple(id_keys))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from actfeed._core import globs
+from actfeed._core import arguments, globs
 from actfeed._core.arrays import to_numpy
 from actfeed._remote.feed import RemoteFeed
 from actfeed._remote.replicas import DEFAULT_TIMEOUT, Replicas
@@ -24,6 +24,7 @@ from actfeed_storage.order.selection import (
     refuse_integer_mask,
 )
 from actfeed_storage.order.shuffle import Shuffle, shuffle_to_fields
+from actfeed_storage.order.weights import GivenWeights
 
 Arrays = str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
 COORDS = "coords"
@@ -89,6 +90,15 @@ class Request:
     store_rows: int | None
     span_rows: int | None = None
     """None unless it follows the store. Then 0 takes the store's default."""
+    weights: str | GivenWeights | None = None
+
+    @property
+    def given_weights(self) -> GivenWeights | None:
+        return self.weights if isinstance(self.weights, GivenWeights) else None
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.shuffle or self.weights)
 
     def spec(self) -> pb.FeedSpec:
         return pb.FeedSpec(
@@ -101,6 +111,8 @@ class Request:
             by_item=self.by_item,
             store_rows=self.store_rows,
             follow=None if self.span_rows is None else pb.Follow(span_rows=self.span_rows),
+            weights_column=self.weights if isinstance(self.weights, str) else None,
+            weights_digest=self.given_weights.digest if self.given_weights else None,
         )
 
 
@@ -120,6 +132,16 @@ def store_location(source: str | os.PathLike[str]) -> str:
     return location if "://" in location else os.path.abspath(os.path.expanduser(location))
 
 
+def checked_weights(weights: Any) -> str | GivenWeights | None:
+    if weights is None:
+        return None
+    if not isinstance(weights, str):
+        return GivenWeights.from_user(to_numpy(weights, "weights"))
+    if not weights:
+        raise InvalidArgumentError("weights is empty text; give a column's name, or leave it out")
+    return arguments.text("weights", weights)
+
+
 def with_globs_expanded(replicas: Replicas, request: Request) -> Request:
     if not any(map(globs.is_glob, request.outputs.names)):
         return request
@@ -134,7 +156,11 @@ def open_request(replicas: Replicas, request: Request, subset: Any, world_size: 
     if subset is not None and not isinstance(subset, str):
         values = to_numpy(sorted(subset) if isinstance(subset, set) else subset, "subset")
     size = 0 if values is None else values.size
+    if (weights := request.given_weights) and (values is None or values.dtype != np.bool_):
+        size = len(weights.values)
     store = _described(replicas, request, request.outputs.names, size)
+    if weights and len(weights.values) not in (store.rows, request.store_rows):
+        request = _pinned_to_weights(request, len(weights.values), store)
     spec = request.spec()
     if request.store_rows is None:
         if world_size > 1 and not store.finished:
@@ -175,7 +201,18 @@ def open_request(replicas: Replicas, request: Request, subset: Any, world_size: 
             spec.store_rows, selection = length, from_user(values, length)
         else:
             selection = from_user(values, store.rows if length == store.rows else total)
-    return Opened(open_pinned(replicas, spec, selection), store, selection, has_coords)
+    return Opened(open_pinned(replicas, spec, selection, weights), store, selection, has_coords)
+
+
+def _pinned_to_weights(request: Request, length: int, store: pb.StoreInfo) -> Request:
+    """Weights that were made before an append fit the store as it was then."""
+    if not (length and length in store.commits and (request.store_rows or 0) <= length):
+        wanted = f"{request.store_rows:,} rows in use, or of the " if request.store_rows else ""
+        raise InvalidArgumentError(
+            f"weights has {length:,} entries; give one for each of the {wanted}{store.rows:,} "
+            "rows of the store, whichever of them the feed selects"
+        )
+    return replace(request, store_rows=request.store_rows or length)
 
 
 def _described(
@@ -214,9 +251,11 @@ def _open_follower(replicas: Replicas, request: Request) -> Opened:
     return Opened(remote, store, None, has_coords)
 
 
-def open_pinned(replicas: Replicas, spec: pb.FeedSpec, subset: Selection | None) -> RemoteFeed:
+def open_pinned(
+    replicas: Replicas, spec: pb.FeedSpec, subset: Selection | None, weights: GivenWeights | None
+) -> RemoteFeed:
     total = spec.store_items if spec.by_item else spec.store_rows
-    return RemoteFeed.open(replicas, spec, subset and intersect(subset, Prefix(total)))
+    return RemoteFeed.open(replicas, spec, subset and intersect(subset, Prefix(total)), weights)
 
 
 def _is_coords(array: pb.ArrayInfo) -> bool:

@@ -167,13 +167,22 @@ def repinned(saved: State, current: State, request: Request, opened: Opened) -> 
         spec.store_items = saved.store_items
     spec.shuffle.CopyFrom(shuffle_message(*shuffle_to_fields(saved.shuffle)))
     try:
-        remote = open_pinned(opened.remote.replicas, spec, opened.subset)
+        remote = open_pinned(opened.remote.replicas, spec, opened.subset, request.given_weights)
     except MismatchError as error:
         raise MismatchError(f"the state was saved from other data: {error}") from None
-    if remote.info.selection != saved.selection:
+    (rows, _, weights), (our_rows, _, our_weights) = (
+        selection.partition("*") for selection in (saved.selection, remote.info.selection)
+    )
+    if rows != our_rows:
         raise MismatchError(
             f"the state was saved with another selection ({saved.selected:,} {saved.unit}; this "
             f"feed has {remote.info.count:,}); give the same subset and where"
+        )
+    if weights != our_weights:
+        fault = "with other weights" if our_weights else "with weights, and this feed has none"
+        raise MismatchError(
+            f"the state was saved {fault if weights else 'without weights'}; give the same "
+            "weights=, or seek(step) to go on from that step in this feed's own order"
         )
     whole_number("the state's batch", saved.position.batch, 0, remote.batch_count - 1)
     if saved.normalize == "given" and any(

@@ -34,6 +34,7 @@ from actfeed._core.request import (
     Opened,
     Outputs,
     Request,
+    checked_weights,
     open_request,
     store_location,
     with_globs_expanded,
@@ -186,6 +187,7 @@ class StoreSource(Source):
         chosen = {
             "subset": spec.subset_name,
             "where": request.where,
+            "weights": request.weights,
             "normalize": self.factors and self.normalize,
         }
         settings = (f"{name}={value!r}" for name, value in chosen.items() if value)
@@ -324,6 +326,7 @@ def open_source(
     shuffle: Shuffle = True,
     subset: Any = None,
     where: str | None = None,
+    weights: Any = None,
     store_rows: int | None = None,
     prefetch: int = 4,
     dtype: object = None,
@@ -355,6 +358,7 @@ def open_source(
         by_item=arguments.choice("unit", unit, ("rows", "items")) == "items",
         store_rows=None if store_rows is None else whole_number("store_rows", store_rows, 1),
         span_rows=arguments.span_rows(follow, span_rows, subset=subset, store_rows=store_rows),
+        weights=checked_weights(weights),
     )
     options = StreamOptions(
         share,
@@ -371,7 +375,7 @@ def open_source(
         raise InvalidArgumentError(
             f'the tcp transport {fault}; set {option("transport")} to "auto"'
         )
-    if seed and shuffle is False and not isinstance(seed, arguments.DerivedSeed):
+    if seed and not (request.is_random or isinstance(seed, arguments.DerivedSeed)):
         arguments.no_effect("seed", "the rows are not shuffled")
     for unused, value in {"name": name, "token": token, "tls": tls}.items():
         if value and not addresses:

@@ -1,4 +1,4 @@
-"""An open feed as the daemons see it: a pinned spec, and the subset to send when one lacks it."""
+"""An open feed as the daemons see it: a pinned spec, and what to upload when one asks for it."""
 
 import functools
 import math
@@ -21,6 +21,7 @@ from actfeed_storage.format.arrays import ROW_ID
 from actfeed_storage.order.rows import Position
 from actfeed_storage.order.selection import Prefix, Selection
 from actfeed_storage.order.spans import ENDLESS
+from actfeed_storage.order.weights import GivenWeights
 
 T = TypeVar("T")
 
@@ -33,15 +34,24 @@ class RemoteFeed:
     replicas: Replicas
     info: pb.FeedInfo
     subset: Selection | None
+    weights: GivenWeights | None = None
 
     @classmethod
-    def open(cls, replicas: Replicas, spec: pb.FeedSpec, subset: Selection | None) -> "RemoteFeed":
+    def open(
+        cls,
+        replicas: Replicas,
+        spec: pb.FeedSpec,
+        subset: Selection | None,
+        weights: GivenWeights | None = None,
+    ) -> "RemoteFeed":
         """Every rank asks the replicas in the same order, so that all pin the same data."""
-        unopened = cls(replicas, pb.FeedInfo(spec=spec), subset)
+        unopened = cls(replicas, pb.FeedInfo(spec=spec), subset, weights)
         if subset:
             unopened.spec.subset_digest = subset.digest
         info = unopened.run(lambda link: link.reply("OpenFeed", unopened.spec).feed)
-        return cls(replicas, info, subset)
+        if info.spec.WhichOneof("weights") != spec.WhichOneof("weights"):
+            raise MismatchError("the daemon is too old to weight rows; upgrade it")
+        return cls(replicas, info, subset, weights)
 
     @property
     def spec(self) -> pb.FeedSpec:
@@ -93,15 +103,18 @@ class RemoteFeed:
         return RemoteFeed.open(self.replicas, spec, None)
 
     def run(self, work: Callable[[Link], T], prefer: float = 0.0, stop: Stop | None = None) -> T:
-        def with_subset(link: Link) -> T:
+        def with_uploads(link: Link) -> T:
             for _ in range(_UPLOADS):
                 try:
                     return work(link)
                 except SubsetMissingError:
-                    link.upload(self._subset_pieces())
+                    # A daemon looks for the subset first, so ranks that wait for it find both.
+                    for upload in (self.weights, self.subset):
+                        if upload:
+                            link.upload(self._pieces(upload))
             return work(link)
 
-        return self.replicas.run(with_subset, prefer=prefer, stop=stop)
+        return self.replicas.run(with_uploads, prefer=prefer, stop=stop)
 
     def is_commit(self, array: str, rows: int) -> bool:
         """Whether a commit held exactly this many rows of `array`, which is then not a view."""
@@ -170,9 +183,8 @@ class RemoteFeed:
             sampled=found.sampled,
         )
 
-    def _subset_pieces(self) -> Iterator[pb.SubsetPiece]:
-        assert self.subset is not None
-        payload = self.subset.payload()
-        yield pb.SubsetPiece(store=self.spec.store, form=self.subset.form, size=len(payload))
+    def _pieces(self, upload: Selection | GivenWeights) -> Iterator[pb.SubsetPiece]:
+        payload = upload.payload()
+        yield pb.SubsetPiece(store=self.spec.store, form=upload.form, size=len(payload))
         for start in range(0, len(payload), FRAME_BYTES):
             yield pb.SubsetPiece(data=payload[start : start + FRAME_BYTES].tobytes())

@@ -22,9 +22,9 @@ from actfeed_storage.order.shuffle import Shuffle
 class Feed(Dataset[StoreSource], StoreSteps):
     """A prefetched stream of shuffled batches from a store.
 
-    The rows of a step depend only on the store, the selection, `seed`, `shuffle`, `batch_size`
-    and the step's number. Everything else changes only the speed. A batch belongs to the caller,
-    who may keep it or change it in place. One thread at a time may use a feed.
+    The rows of a step depend only on the store, the selection, `weights`, `seed`, `shuffle`,
+    `batch_size` and the step's number. Everything else changes only the speed. A batch belongs to
+    the caller, who may keep it or change it in place. One thread at a time may use a feed.
 
     Args:
         source: The store's name on `server`; without one, its path or URL.
@@ -38,6 +38,8 @@ class Feed(Dataset[StoreSource], StoreSteps):
         shuffle: True, False, "global" or a `Window`.
         subset: A boolean mask, integer ids, or the name of a stored subset.
         where: A filter over the store's columns, such as "position > 0 and norm < 500".
+        weights: A column's name, or one number for each row of the store. Each epoch then draws
+            as many rows as are selected, in proportion to these.
         store_rows: Use only this prefix of the store.
         drop_last: Leave the partial batch out of `for x in feed`.
         restart: Make every `for x in feed` the whole first epoch, as validation wants.
@@ -73,6 +75,7 @@ class Feed(Dataset[StoreSource], StoreSteps):
         shuffle: Shuffle = True,
         subset: Any = None,
         where: str | None = None,
+        weights: Any = None,
         store_rows: int | None = None,
         drop_last: bool = False,
         restart: bool = False,

@@ -135,7 +135,7 @@ class PutSubsetResponse(_message.Message):
     def __init__(self, digest: _Optional[str] = ...) -> None: ...
 
 class FeedSpec(_message.Message):
-    __slots__ = ("store", "outputs", "batch_size", "seed", "shuffle", "subset_digest", "subset_name", "where", "by_item", "store_rows", "store_items", "identity", "fingerprint", "follow")
+    __slots__ = ("store", "outputs", "batch_size", "seed", "shuffle", "subset_digest", "subset_name", "where", "by_item", "store_rows", "store_items", "identity", "fingerprint", "follow", "weights_column", "weights_digest")
     STORE_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -150,6 +150,8 @@ class FeedSpec(_message.Message):
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     FOLLOW_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_COLUMN_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     store: str
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     batch_size: int
@@ -164,7 +166,9 @@ class FeedSpec(_message.Message):
     identity: str
     fingerprint: str
     follow: Follow
-    def __init__(self, store: _Optional[str] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., batch_size: _Optional[int] = ..., seed: _Optional[int] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., subset_digest: _Optional[str] = ..., subset_name: _Optional[str] = ..., where: _Optional[str] = ..., by_item: bool = ..., store_rows: _Optional[int] = ..., store_items: _Optional[int] = ..., identity: _Optional[str] = ..., fingerprint: _Optional[str] = ..., follow: _Optional[_Union[Follow, _Mapping]] = ...) -> None: ...
+    weights_column: str
+    weights_digest: str
+    def __init__(self, store: _Optional[str] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., batch_size: _Optional[int] = ..., seed: _Optional[int] = ..., shuffle: _Optional[_Union[Shuffle, _Mapping]] = ..., subset_digest: _Optional[str] = ..., subset_name: _Optional[str] = ..., where: _Optional[str] = ..., by_item: bool = ..., store_rows: _Optional[int] = ..., store_items: _Optional[int] = ..., identity: _Optional[str] = ..., fingerprint: _Optional[str] = ..., follow: _Optional[_Union[Follow, _Mapping]] = ..., weights_column: _Optional[str] = ..., weights_digest: _Optional[str] = ...) -> None: ...
 
 class Follow(_message.Message):
     __slots__ = ("span_rows", "after_rows", "medians")

@@ -17,6 +17,7 @@ from actfeed_server.engine.uploads import Uploads
 from actfeed_server.memory.results import Progress, ResultCache, T
 from actfeed_storage.base.arguments import whole_number
 from actfeed_storage.derived.subsets import load_subset, subset_info
+from actfeed_storage.derived.weights import column_weights, column_weights_bytes, given_weights
 from actfeed_storage.derived.where import (
     check_names,
     kept_where,
@@ -29,6 +30,7 @@ from actfeed_storage.order.items import ItemOrder, Items, Order
 from actfeed_storage.order.rows import Listable, OrderSizes, Position, RowOrder
 from actfeed_storage.order.selection import Prefix, Selection, intersect
 from actfeed_storage.order.shuffle import Window, resolve_shuffle, shuffle_to_fields
+from actfeed_storage.order.weights import Draws, GivenWeights, Weights, weights_bytes
 from actfeed_storage.read.scan import SERIAL, ScanOptions
 from actfeed_storage.read.store import Store
 
@@ -48,7 +50,7 @@ class ResolvedFeed(ABC):
     rows: int
     """In an epoch."""
     digest: str
-    """Of what the subset and the filter select together."""
+    """Of what the subset and the filter select together, and of any weights."""
     order_key: str
     """Equal for feeds that serve the same rows at every step, whatever their arrays."""
     order: OrderSizes
@@ -59,6 +61,11 @@ class ResolvedFeed(ABC):
 
         The caller's stack holds the memory.
         """
+
+    @property
+    def typical_rows(self) -> Selection:
+        """The rows of an epoch, whatever the seed. With weights, one way to draw them."""
+        return self.selection
 
     def is_bridge(self, position: Position) -> bool:
         """Whether that batch has rows of several spans, and so is a segment by itself."""
@@ -85,6 +92,11 @@ class FixedFeed(ResolvedFeed):
     order: Order
     new_order: Callable[[], Order]
     results: ResultCache
+    weights: Weights | None
+
+    @property
+    def typical_rows(self) -> Selection:
+        return Draws(self.weights, 0) if self.weights else self.selection
 
     def listable_at(self, position: Position, caller: Caller) -> tuple[Listable, PinnedStore]:
         key = self.order_key, position.epoch
@@ -124,6 +136,7 @@ def resolve_feed(
     store, store_items = pinned.store, spec.store_items
     selector = _Selector(pinned, spec, results, uploads, caller, scanning)
     selection = selector.rows()
+    weights = selector.weights(selection)
     default = default_window(store)
     new_order: Callable[[], Order]
     if spec.by_item:
@@ -134,15 +147,15 @@ def resolve_feed(
             ItemOrder, items, chosen, rows, spec.seed, shuffle, batch_size
         )
     else:
-        rows, digest = selection.count, selection.digest
+        rows, digest = selection.count, selection.digest + (f"*{weights.digest}" if weights else "")
         shuffle = resolve_shuffle(spec.shuffle, rows, default)
         new_order = functools.partial(
-            RowOrder, selection, pinned.rows, spec.seed, shuffle, batch_size
+            RowOrder, selection, pinned.rows, spec.seed, shuffle, batch_size, weights=weights
         )
     spec = dataclasses.replace(spec, shuffle=shuffle, store_items=store_items)
     filled, order_key = filled_spec(pinned, spec, pinned.rows, digest)
     return FixedFeed(
-        filled, pinned, selection, rows, digest, order_key, new_order(), new_order, results
+        filled, pinned, selection, rows, digest, order_key, new_order(), new_order, results, weights
     )
 
 
@@ -231,6 +244,24 @@ class _Selector:
             self._refuse_empty(rows, "row")
         return selection
 
+    def weights(self, selection: Selection) -> Weights | None:
+        store, spec = self.pinned.store, self.spec
+        if name := spec.weights_column:
+            peak = column_weights_bytes(store, name, selection)
+            source: Hashable = store.identity(self.pinned.rows), store.cache_key(name)
+            build = self._scan(
+                selection.end * store.array(name).row_bytes,
+                functools.partial(column_weights, store, name, selection),
+            )
+        elif source := spec.weights_digest:
+            given = self.uploads.use(GivenWeights, spec.store, spec.weights_digest, self.caller)
+            peak = weights_bytes(selection)
+            build = functools.partial(given_weights, given, selection)
+        else:
+            return None
+        key = "weights", source, selection.digest
+        return self._shared(key, "the running sum of the weights", peak, build)
+
     def items(self, kept: Selection) -> tuple[Items, Selection, int]:
         """The pinned items, those of them that are selected, and the rows in these."""
         store, rows, spec = self.pinned.store, self.pinned.rows, self.spec
@@ -258,7 +289,9 @@ class _Selector:
         return items, chosen, counted.rows
 
     def _upload(self, total: int, unit: str) -> Selection:
-        selection = self.uploads.use(self.spec.store, self.spec.subset_digest, self.caller)
+        selection = self.uploads.use(
+            Selection, self.spec.store, self.spec.subset_digest, self.caller
+        )
         if selection.end > total:
             raise InvalidArgumentError(
                 f"the subset includes {unit} {selection.end - 1:,}, which is out of range; "

@@ -87,19 +87,19 @@ def moments(
     if spec.follow:
         raise InvalidArgumentError("moments are of fixed rows; ask for them without `follow`")
     feed = engine.resolve(engine.catalog.latest(spec.store), spec, caller)
-    store, rows = feed.pinned.store, feed.pinned.rows
-    question = store, array, rows, feed.selection, sample
+    store, rows, selection = feed.pinned.store, feed.pinned.rows, feed.typical_rows
+    question = store, array, rows, selection, sample
     if (known := cached_moments(*question)) or not compute:
         return known
 
     def computed_now(progress: Progress) -> _Computed:
-        info, count = store.array(array), feed.selection.count
+        info, count = store.array(array), selection.count
         nbytes = min(rows * info.row_bytes, (sample or count) * info.chunk_bytes)
         with engine.scanning(feed.pinned, feed.spec, nbytes) as options:
             return _Computed(compute_moments(*question, progress=progress, options=options))
 
     # Ranks ask together, so one computes and the others share its answer.
-    key = "moments", feed.spec.identity, store.cache_key(array), rows, feed.selection.digest, sample
+    key = "moments", feed.spec.identity, store.cache_key(array), rows, selection.digest, sample
     with engine.results.use(
         (*key, array),
         "computing moments",

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.order.rows import WHOLE, Position, Share
 from actfeed_storage.order.shuffle import Shuffle
 
@@ -40,6 +41,17 @@ class FeedSpec:
     identity: str = ""
     fingerprint: str = ""
     follow: FollowSpec | None = None
+    weights_column: str = ""
+    weights_digest: str = ""
+
+    def __post_init__(self) -> None:
+        if (self.weights_column or self.weights_digest) and (self.follow or self.by_item):
+            raise InvalidArgumentError(
+                "weights are shares of a whole epoch, which a follower does not know yet; "
+                'leave out follow=True, or thin the rows with where="hash(row_id) < COLUMN"'
+                if self.follow
+                else 'weights are for rows; use unit="rows", or repeat ids of items in subset='
+            )
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
-"""Subsets that clients upload. When many ranks lack the same one, only one is asked for it."""
+"""Subsets and weights that clients upload. When many ranks lack one, only one is asked for it."""
 
 import contextlib
 import threading
 import time
 from collections.abc import Iterator
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,8 +13,12 @@ from actfeed_server.engine.spec import TICK_SECONDS, Caller
 from actfeed_server.memory.budget import Reserve
 from actfeed_server.memory.results import Progress, ResultCache
 from actfeed_storage.order.selection import Selection, decode
+from actfeed_storage.order.weights import WEIGHT_FORMS, GivenWeights
+
+U = TypeVar("U", Selection, GivenWeights)
 
 _START_SECONDS = 2.0  # For a client that was asked for a subset to begin sending it.
+_CALLED = {Selection: "the subset", GivenWeights: "the list of weights"}
 
 
 class Uploads:
@@ -25,20 +30,18 @@ class Uploads:
         self._under_way: list[tuple[str, float]] = []
         """Each upload's store and start. Its digest is known only at its end."""
 
-    def use(self, store: str, digest: str, caller: Caller) -> Selection:
-        """The subset, held until the caller is done. `SubsetMissingError` asks it for an upload."""
+    def use(self, kind: type[U], store: str, digest: str, caller: Caller) -> U:
+        """It is held until the caller is done. `SubsetMissingError` asks the caller to send it."""
+        key, what = (store, digest), _CALLED[kind]
 
-        def missing(_: Progress) -> Selection:
-            raise SubsetMissingError("the daemon does not hold that subset; upload it")
+        def missing(_: Progress) -> U:
+            raise SubsetMissingError(f"the daemon does not hold {what}; upload it")
 
-        key = store, digest
         while True:
             # Under the lock, so that an upload cannot end between the look and the decision.
             with self._changed:
                 try:
-                    found = self._results.use(
-                        ("upload", *key), "the subset", 0, missing, caller.progress
-                    )
+                    found = self._results.use((what, *key), what, 0, missing, caller.progress)
                     return caller.stack.enter_context(found)
                 except SubsetMissingError:
                     self._asked = {k: at for k, at in self._asked.items() if self._is_due(k[0], at)}
@@ -49,18 +52,21 @@ class Uploads:
             caller.progress()
 
     def put(self, store: str, form: str, size: int, pieces: Iterator[bytes]) -> str:
-        """Keep the subset of `size` bytes that `pieces` make up. Returns its digest."""
+        """Keep the upload of `size` bytes that `pieces` make up. Returns its digest."""
+        what = _CALLED[GivenWeights if form in WEIGHT_FORMS else Selection]
         with self._counted_as_under_way(store):
-            selection = self._received(form, size, pieces)
-            key = "upload", store, selection.digest
-            with self._results.use(key, "the subset", 0, lambda _: selection, lambda *_: None):
+            upload = self._received(what, form, size, pieces)
+            key = store, upload.digest
+            with self._results.use((what, *key), what, 0, lambda _: upload, lambda *_: None):
                 with self._changed:
-                    self._asked.pop((store, selection.digest), None)
-                return selection.digest
+                    self._asked.pop(key, None)
+                return upload.digest
 
-    def _received(self, form: str, size: int, pieces: Iterator[bytes]) -> Selection:
-        # The upload, and then the index that is built beside it.
-        reservation = self._reserve(size * 9 // 4, "the subset")
+    def _received(
+        self, what: str, form: str, size: int, pieces: Iterator[bytes]
+    ) -> Selection | GivenWeights:
+        # A subset has an index, which is built beside it.
+        reservation = self._reserve(size if form in WEIGHT_FORMS else size * 9 // 4, what)
         try:
             payload, filled = np.empty(size, np.uint8), 0
             for piece in pieces:
@@ -70,9 +76,9 @@ class Uploads:
                 payload[filled - len(piece) : filled] = np.frombuffer(piece, np.uint8)
             if filled != size:
                 raise InvalidArgumentError(
-                    f"the subset's pieces do not add up to the {size:,} bytes that it announced"
+                    f"the pieces of {what} do not add up to the {size:,} bytes that it announced"
                 )
-            return decode(form, payload)
+            return (GivenWeights.decode if form in WEIGHT_FORMS else decode)(form, payload)
         finally:
             reservation.release()
 

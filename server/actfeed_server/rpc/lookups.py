@@ -20,6 +20,7 @@ from actfeed_server.rpc.messages import (
     origin,
     store_info,
 )
+from actfeed_storage.order.weights import WEIGHT_FORMS
 
 
 def describe_store(engine: Engine, call: Call, request: pb.DescribeStoreRequest) -> None:
@@ -36,6 +37,8 @@ def open_feed(engine: Engine, call: Call, spec: pb.FeedSpec) -> None:
 def put_subset(engine: Engine, call: Call, pieces: Iterator[pb.SubsetPiece]) -> None:
     first = next(pieces)
     remedy = "keep it in the store with `actfeed subset`, or select the rows with where="
+    if first.form in WEIGHT_FORMS:
+        remedy = "keep the weights in the store with actfeed.add_column, and give the column's name"
     check_limit("subset size", first.size, engine.limits.subset_bytes, "bytes", remedy)
     data = (piece.data for piece in itertools.chain([first], pieces))
     digest = engine.uploads.put(first.store, first.form, first.size, data)

@@ -39,6 +39,8 @@ def feed_spec(message: pb.FeedSpec) -> FeedSpec:
         identity=message.identity,
         fingerprint=message.fingerprint,
         follow=_follow_spec(message.follow) if message.HasField("follow") else None,
+        weights_column=message.weights_column,
+        weights_digest=message.weights_digest,
     )
 
 
@@ -104,6 +106,8 @@ def feed_info(feed: ResolvedFeed) -> pb.FeedInfo:
         store_items=spec.store_items,
         identity=spec.identity,
         fingerprint=spec.fingerprint,
+        weights_column=spec.weights_column or None,
+        weights_digest=spec.weights_digest or None,
     )
     if follow := spec.follow:
         medians = {name: json.dumps(number) for name, number in follow.medians}

@@ -21,7 +21,7 @@ from actfeed_storage.order.runs import Runs
 from actfeed_storage.order.selection import Selection
 
 PIECE = 1 << 16
-FORMS = ("float32", "float64")
+WEIGHT_FORMS = ("float32", "float64")
 
 
 class GivenWeights:
@@ -30,6 +30,9 @@ class GivenWeights:
     def __init__(self, values: Array) -> None:
         self.values = values
         self.form, self.nbytes = values.dtype.name, values.nbytes
+
+    def __repr__(self) -> str:
+        return f"<{len(self.values):,} numbers>"
 
     @classmethod
     def from_user(cls, values: Array) -> "GivenWeights":
