@@ -3,6 +3,7 @@
 import json
 import math
 import warnings
+import zipfile
 
 import numpy as np
 import zarr
@@ -29,6 +30,14 @@ def write_array(path, values, chunks, name=None, **options):
         )
         array[...] = values
     return array
+
+
+def zip_of(folder, path, prefix="", method=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(path, "a", method) as archive:
+        for file in sorted(folder.rglob("*")):
+            if file.is_file():
+                archive.writestr(f"{prefix}{file.relative_to(folder)}", file.read_bytes())
+    return path
 
 
 def edit_json(path, **changes):

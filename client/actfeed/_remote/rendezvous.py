@@ -19,7 +19,7 @@ from actfeed_storage.io.buckets import SCHEMES
 SUPPORTED = local.SUPPORTED
 
 # The variables that decide what a daemon reads, from where, and as whom.
-_PREFIXES = ("ACTFEED_", "SSL_CERT_", "GCE_", *(prefix for _, prefix in SCHEMES.values()))
+_PREFIXES = ("ACTFEED_", "SSL_CERT_", "GCE_", "HF_", *(prefix for _, prefix in SCHEMES.values()))
 _NAMES = re.compile(r"HOME|XDG_CACHE_HOME|BOTO_CONFIG|SERVICE_ACCOUNT|IDENTITY_\w+|(?i:\w+_proxy)")
 _PATHS = ("_FILE", "_PATH", "_DIR", "_CACHE", "_BUNDLE", "_CREDENTIALS", "SERVICE_ACCOUNT")
 

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from actfeed_proto.errors import InvalidArgumentError
@@ -14,6 +14,7 @@ from actfeed_server.engine.folders import is_folder_of_stores
 from actfeed_server.limits import Limits
 from actfeed_server.toml_files import read_toml, refuse_unknown
 from actfeed_storage.base.sizes import parse_size
+from actfeed_storage.io.locations import short_name
 from actfeed_storage.read.opening import ReadOptions, is_url
 
 _PREFIX = "ACTFEED_"
@@ -179,7 +180,7 @@ def settings_from(options: Mapping[str, Any]) -> Settings:
         if not is_url(location) and is_folder_of_stores(Path(location)):
             folders.append((f"{given_name}/" if given_name else "", Path(location)))
             continue
-        name = given_name or PurePosixPath(os.path.normpath(location)).name.removesuffix(".zarr")
+        name = given_name or short_name(location)
         if not (name and name.isprintable()):
             raise InvalidArgumentError(f"{name!r} cannot name a store; give it one with NAME=")
         if name in stores:

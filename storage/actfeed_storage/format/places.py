@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from actfeed_storage.io.durable import partial_path
-from actfeed_storage.io.locations import Location, is_url
+from actfeed_storage.io.locations import BUCKET_SCHEMES, Location, is_url, url_scheme
 from actfeed_storage.io.object_writes import Found, WritableObjects
 
 LOCK_FILE = ".writer.lock"
@@ -93,6 +93,8 @@ def read_places(root: Location, store_id: str) -> tuple[list[Place], list[str]]:
 
     A lease runs until the newest file's time, not until now, so the last follower's never ends.
     """
+    if is_url(root) and url_scheme(root) not in BUCKET_SCHEMES:
+        return [], []
     found = list(_in_bucket(str(root)) if is_url(root) else _in_folder(Path(root)))
     ours = [(key, at, place) for key, at, place in found if place and place.store_id == store_id]
     newest = max((at for _, at, _ in ours), default=0)
@@ -122,7 +124,7 @@ def _contents(url: str, key: str, version: str) -> bytes | None:
 
 def _in_folder(root: Path) -> Iterator[tuple[str, float, Place | None]]:
     names = []
-    with contextlib.suppress(FileNotFoundError):
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         names = [name for name in os.listdir(root / PLACES) if not name.startswith(".")]
     for name in names:
         # Opening a file makes NFS ask its server for the time, which a bare `stat` does not.

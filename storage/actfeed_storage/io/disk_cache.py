@@ -98,6 +98,7 @@ class CachedFiles(Files):
         self.location = remote.location
         self.threads, self.concurrency = remote.threads, remote.concurrency
         self.gap_bytes, self.is_writable = remote.gap_bytes, remote.is_writable
+        self.can_list = remote.can_list
         self.scratch_bytes = remote.scratch_bytes + _FETCH_PAGES * _PAGE_BYTES
         self._remote = remote
         self._pages = _shared_pages(Path(folder).expanduser().absolute(), limit)

@@ -86,6 +86,8 @@ class Files(ABC):
     """The memory that a read takes besides its buffers."""
     is_writable = True
     """Whether a writer could be given `location`."""
+    can_list = True
+    """If not, `folders` finds none."""
     holds_descriptors = False
     """Such files are kept apart from others, since fewer of them may be."""
 

@@ -10,6 +10,7 @@ from actfeed_proto.errors import InvalidArgumentError
 Location = str | os.PathLike[str]
 
 BUCKET_SCHEMES = ("s3", "gs", "az")
+WEB_SCHEMES = ("https", "http", "hf")
 
 _URL = re.compile(r"([a-z][a-z0-9+.-]{0,15})://", re.I | re.A)
 _BUCKET = re.compile(r"[\w.$-]+", re.A)
@@ -23,6 +24,18 @@ def url_scheme(location: Location) -> str:
 
 def is_url(location: Location) -> bool:
     return bool(url_scheme(location))
+
+
+def is_zip(location: str) -> bool:
+    """By its name. A folder may have such a name too."""
+    return location.lower().endswith(".zip")
+
+
+def short_name(location: str) -> str:
+    """The last part of a store's location, without its suffixes."""
+    name = os.path.basename(os.path.normpath(location))
+    is_archive = is_zip(name) and not os.path.isdir(location)
+    return (name[: -len(".zip")] if is_archive else name).removesuffix(".zarr")
 
 
 def resolved(location: Location) -> str:
@@ -55,6 +68,8 @@ def writable(location: Location) -> str:
             f"{text} looks like a URL that became a Path, which drops a slash; give it as a str"
         )
     if not is_url(text := resolved(text)):
+        if is_zip(text) and os.path.isfile(text):
+            raise InvalidArgumentError(f"{text} can only be read; unzip it, and give that folder")
         return text
     if url_scheme(text) not in BUCKET_SCHEMES:
         raise InvalidArgumentError(

@@ -35,7 +35,8 @@ def rewrite_command(source: str, layer: str | None, arrays: Mapping[str, ArrayIn
     """For one `layer`, the command leaves the other activations behind."""
     # A store in a bucket is converted into the working directory.
     target = source.rpartition("/")[2] if "://" in source else source
-    command = ["actfeed", "convert", source, target.removesuffix(".zarr") + "-rechunked.zarr"]
+    target = target.removesuffix(".zip").removesuffix(".zarr")
+    command = ["actfeed", "convert", source, f"{target}-rechunked.zarr"]
     if layer:
         columns = [name for name, array in arrays.items() if not array.is_activation]
         command += [f"--array={name}" for name in dict.fromkeys([layer, *columns])]

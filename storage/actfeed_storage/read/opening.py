@@ -1,5 +1,8 @@
 """Opens a store by path or URL."""
 
+import contextlib
+import os
+import urllib.parse
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -10,8 +13,17 @@ from actfeed_storage.format.manifest import METADATA, parse_manifest
 from actfeed_storage.io.disk_cache import CachedFiles
 from actfeed_storage.io.files import MAX_METADATA_BYTES, Files
 from actfeed_storage.io.local_files import LocalFiles
-from actfeed_storage.io.locations import BUCKET_SCHEMES, Location, is_url, resolved, url_scheme
+from actfeed_storage.io.locations import (
+    BUCKET_SCHEMES,
+    WEB_SCHEMES,
+    Location,
+    is_url,
+    is_zip,
+    resolved,
+    url_scheme,
+)
 from actfeed_storage.io.object_store import ObjectFiles
+from actfeed_storage.io.zip_files import ZipFiles
 from actfeed_storage.read.native import NativeStore
 from actfeed_storage.read.store import Store
 
@@ -25,7 +37,7 @@ class ReadOptions:
     direct_io: bool = False
     """Bypass the page cache where it does not hold the store already."""
     disk_cache: Path | None = None
-    """A folder that keeps up to `disk_cache_bytes` of what is read from object stores."""
+    """A folder that keeps up to `disk_cache_bytes` of what is read from URLs."""
     disk_cache_bytes: int = 0
     retry_seconds: float = 60
     """How long a read is retried after a fault that can pass."""
@@ -58,14 +70,31 @@ def store_in(files: Files, options: ReadOptions) -> Store:
 
 
 def _open_files(location: str, options: ReadOptions) -> Files:
-    if not is_url(location):
-        root = Path(location)
-        return LocalFiles(root, direct=options.direct_io, retry_seconds=options.retry_seconds)
-    if (scheme := url_scheme(location)) not in BUCKET_SCHEMES:
+    folder, _, name = location.rpartition("/")
+    if is_zip(name) and not (folder.endswith(":/") or os.path.isdir(location)):
+        outer = _open_folder(folder or "/", options)
+        key = urllib.parse.unquote(name) if url_scheme(location) in ("http", "https") else name
+        with contextlib.suppress(FileNotFoundError):  # A folder may have such a name too.
+            return ZipFiles(outer, key, f"{outer.location.rstrip('/')}/{name}")
+    return _open_folder(location, options)
+
+
+def _open_folder(location: str, options: ReadOptions) -> Files:
+    scheme, seconds = url_scheme(location), options.retry_seconds
+    if not scheme:
+        return LocalFiles(Path(location), direct=options.direct_io, retry_seconds=seconds)
+    if scheme in BUCKET_SCHEMES:
+        files: Files = ObjectFiles(location, seconds)
+    elif scheme in WEB_SCHEMES:
+        # Imported here so that serving other stores never loads urllib3.
+        from actfeed_storage.io.web_files import WebFiles
+
+        files = WebFiles(location, seconds)
+    else:
+        known = ", ".join(f"{each}://" for each in (*BUCKET_SCHEMES, *WEB_SCHEMES))
         raise InvalidArgumentError(  # The URL is left out, since it may hold a secret.
-            f"actfeed does not read {scheme}:// URLs; give a path, s3://, gs:// or az://"
+            f"actfeed does not read {scheme}:// URLs; give a path, or one of {known}"
         )
-    files = ObjectFiles(location, options.retry_seconds)
     if options.disk_cache is None:
         return files
     return CachedFiles(files, options.disk_cache, options.disk_cache_bytes)

@@ -75,6 +75,11 @@ def read_hierarchy(files: Files, v3_root: bytes | None) -> Hierarchy:
         listed = {p.removesuffix(suffix): d for p, d in members.items() if p.endswith(suffix)}
         for path, document in listed.items():
             _mapping(document)["attributes"] = members.get(f"{path}/{_V2_ATTRIBUTES}")
+    if not (members or files.can_list):
+        raise InvalidArgumentError(
+            f"the arrays of {files.location} cannot be found, since a web server gives no listing; "
+            "give the URL of one array, or publish it after `zarr.consolidate_metadata`"
+        )
     if not members:
         return Hierarchy(attributes, dict(_walk(files, v3=v3_root is not None)))
     _check_count(files, len(listed))
