@@ -42,12 +42,12 @@ def spelled_ids(batch: torch.Tensor) -> np.ndarray:
     return (batch[:, :4].long().numpy() << np.arange(0, 40, 10)).sum(axis=1)
 
 
-def bench_store(rows: int, width: int, layers: int = 1) -> Path:
+def bench_store(rows: int, width: int, layers: int = 1, bits: int | None = None) -> Path:
     """A store of arrays `x` (or `x0`, `x1`, ...) and `token`, in items of 128 rows."""
-    path = DATA / f"{rows}x{layers}x{width}.zarr"
+    path = DATA / f"{rows}x{layers}x{width}{f'-{bits}-bits' if bits else ''}.zarr"
     if not (path / "zarr.json").exists() or open_store(path).rows != rows:
         names = ["x"] if layers == 1 else [f"x{layer}" for layer in range(layers)]
-        with actfeed.Writer(path, "w") as writer:
+        with actfeed.Writer(path, "w", quantize=bits) as writer:
             for piece in random_rows(rows, width):
                 lengths = np.diff(np.arange(0, len(piece), 128), append=len(piece))
                 token = (spelled_ids(torch.from_numpy(piece)) % 50_257).astype(np.int32)

@@ -1,12 +1,14 @@
 """A link with a long round trip: two new network namespaces, and a delay line between them.
 
-Each namespace has a TUN device, and `python -m benchmarks.long_link SECONDS` holds every packet for
-that long on its way to the other. So TCP itself sees the delay, which it would not through a proxy.
+Each namespace has a TUN device, and `python -m benchmarks.long_link SECONDS RATE` holds every
+packet for that long on its way to the other, and passes RATE bytes a second. So TCP itself sees the
+delay, which it would not through a proxy.
 It needs Linux, root and `ip`, and changes nothing in the host's own namespace.
 """
 
 import contextlib
 import fcntl
+import math
 import os
 import select
 import shutil
@@ -37,7 +39,7 @@ class NoLinkError(Exception):
 
 
 @contextlib.contextmanager
-def long_link(round_trip_seconds: float) -> Iterator[Link]:
+def long_link(round_trip_seconds: float, bytes_per_second: float = math.inf) -> Iterator[Link]:
     if os.geteuid() or not (shutil.which("ip") and os.path.exists("/dev/net/tun")):
         raise NoLinkError("it needs root, /dev/net/tun and iproute2's `ip`")
     spaces = {device: f"actfeed-{os.getpid()}-{device}" for device in _DEVICES}
@@ -46,7 +48,14 @@ def long_link(round_trip_seconds: float) -> Iterator[Link]:
         for space in spaces.values():
             _ip(f"netns add {space}")
             stack.callback(_ip, f"netns delete {space}")
-        command = [*near, sys.executable, "-m", __name__, str(round_trip_seconds / 2)]
+        command = [
+            *near,
+            sys.executable,
+            "-m",
+            __name__,
+            str(round_trip_seconds / 2),
+            str(bytes_per_second),
+        ]
         line = stack.enter_context(
             subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         )
@@ -72,18 +81,21 @@ def _tun(name: str) -> int:
     return descriptor
 
 
-def _delay(seconds: float) -> None:
+def _delay(seconds: float, bytes_per_second: float) -> None:
     """Until standard input closes."""
     near, far = map(_tun, _DEVICES)
     other_end = {near: far, far: near}
     held: deque[tuple[float, int, bytes]] = deque()
+    free_at = 0.0
     print("ready", flush=True)
     while True:
         wait = max(0, held[0][0] - time.monotonic()) if held else None
         for ready in select.select([near, far, sys.stdin], [], [], wait)[0]:
             if ready is sys.stdin:
                 return
-            held.append((time.monotonic() + seconds, other_end[ready], os.read(ready, _MTU)))
+            packet = os.read(ready, _MTU)
+            free_at = max(free_at, time.monotonic()) + len(packet) / bytes_per_second
+            held.append((free_at + seconds, other_end[ready], packet))
         while held and held[0][0] <= time.monotonic():
             _, device, packet = held.popleft()
             with contextlib.suppress(OSError):  # That end is not up yet.
@@ -91,4 +103,4 @@ def _delay(seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    _delay(float(sys.argv[1]))
+    _delay(*map(float, sys.argv[1:]))

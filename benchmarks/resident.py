@@ -36,7 +36,7 @@ _SECONDS, _ROUNDS = 1.5, 5
 _CLIENTS = 16
 
 
-def _steady_rate(address: str, stack: contextlib.ExitStack, **options: Any) -> Callable[[], float]:
+def steady_rate(address: str, stack: contextlib.ExitStack, **options: Any) -> Callable[[], float]:
     """Measures one long-lived feed, as a trainer has. What it prefetched does not count."""
     feed = stack.enter_context(actfeed.Feed("s", server=address, **{"transport": "shm", **options}))
     steps = (getattr(batch, "feats", batch) for batch in feed.iter_steps())
@@ -129,7 +129,7 @@ def _against_ram(width: int) -> Result:
             "1 thread": lambda: rate(index_select_batches(data, 1), _SECONDS / 2),
             "2 threads": lambda: rate(index_select_batches(data, 2), _SECONDS),
         }
-        rates = in_turns({**baselines, "shm": _steady_rate(daemon.address, feeds)}, _ROUNDS)
+        rates = in_turns({**baselines, "shm": steady_rate(daemon.address, feeds)}, _ROUNDS)
     best = max((rates[name] for name in baselines), key=lambda samples: samples.median)
     ratio, detail = rates["shm"].median / best.median, f"{rates['shm']} / {best} GB/s"
     return at_least(f"d={width}: shared memory / index_select", ratio, 1.15, detail)
@@ -142,7 +142,7 @@ def run() -> list[Result]:
         address = daemon.address
         _load(address, ROWS)
         with contextlib.ExitStack() as feeds:
-            feed_at = functools.partial(_steady_rate, address, feeds)
+            feed_at = functools.partial(steady_rate, address, feeds)
             rates = in_turns(
                 {
                     "shm": feed_at(),

@@ -1,6 +1,7 @@
-"""What a shuffle is worth: one SAE, trained for one epoch on real activations, in several orders.
+"""What shuffles and bits are worth: one SAE, trained for one epoch on real activations.
 
-The defaults take about fifteen minutes on two cores. The store is kept under build/ between runs.
+It is trained in several orders, and on quantised rows, and is always scored on exact rows. The
+defaults take about twenty minutes on two cores. The stores are kept under build/ between runs.
 """
 
 import argparse
@@ -83,6 +84,13 @@ def harvest(scale: Scale) -> Path:
     return store
 
 
+def quantized(store: Path, bits: int) -> Path:
+    copy = store.with_suffix(f".{bits}-bits.zarr")
+    command = ["convert", store, copy, "--quantize", str(bits)]
+    subprocess.run([sys.executable, "-m", "actfeed_cli", *command], check=True, stdout=sys.stderr)
+    return copy
+
+
 def mixing_buffer(batches: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     """Shuffle two batches together, serve one, and keep the other to mix with the next."""
     incoming = iter(batches)
@@ -140,15 +148,17 @@ def run(scale: Scale | None = None) -> list[Result]:
             f"windows of {window.rows:,} rows": ({"shuffle": window}, iter),
             "global order": ({"shuffle": "global"}, iter),
         }
+        for bits in (8, 6, 4):
+            orders[f"global order, {bits} bits"] = ({"shuffle": "global", "bits": bits}, iter)
         orders = {name: order for name, order in orders.items() if re.search(scale.only, name)}
         results = []
         for name, (order, mix) in orders.items():
-            errors = []
+            errors, source = [], quantized(store, order.pop("bits")) if "bits" in order else store
             for seed in range(scale.seeds):
                 torch.manual_seed(seed)  # Every order starts from the same weights.
                 sae = TopKSAE(held_out.shape[1], scale.features, scale.k)
                 with actfeed.Feed(
-                    store, where=TRAIN, seed=seed * bool(order["shuffle"]), **order, **options
+                    source, where=TRAIN, seed=seed * bool(order["shuffle"]), **order, **options
                 ) as feed:
                     train(sae, mix(feed.iter_steps(steps)), steps)
                 errors.append(unexplained(sae, held_out))

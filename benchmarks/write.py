@@ -1,5 +1,6 @@
-"""The writer against writing and syncing the same bytes to one file."""
+"""The writer against writing and syncing the same bytes to one file, and quantising."""
 
+import functools
 import os
 import shutil
 import statistics
@@ -19,7 +20,6 @@ from benchmarks.report import Result, at_least, show
 WIDTH = 768
 BATCH_ROWS = 4096
 BATCHES = 16  # Distinct ones: together they are larger than a processor's cache.
-TARGET = 0.7
 
 Batches = Callable[[], Iterator[Array]]
 
@@ -32,8 +32,8 @@ def plain_file(path: Path, batches: Batches, rows: int) -> None:
         os.fsync(file.fileno())
 
 
-def writer(path: Path, batches: Batches, rows: int) -> None:
-    with actfeed.Writer(path) as store:
+def writer(path: Path, batches: Batches, rows: int, bits: int | None = None) -> None:
+    with actfeed.Writer(path, quantize=bits) as store:
         for batch in batches():
             store.append(batch)
 
@@ -53,26 +53,34 @@ def run(rows: int = 1_000_000, repeats: int = 3, folder: Path | None = None) -> 
         for index, start in enumerate(range(0, rows, BATCH_ROWS)):
             yield halves[index % BATCHES, : rows - start]
 
-    seconds: dict[object, list[float]] = {plain_file: [], writer: [], job: []}
+    quantizing = {bits: functools.partial(writer, bits=bits) for bits in (8, 6, 4)}
+    seconds = {way: [] for way in (plain_file, writer, job, *quantizing.values())}
     with tempfile.TemporaryDirectory(prefix="actfeed-bench-", dir=folder) as scratch:
         for _ in range(repeats):
-            for way in (plain_file, writer, job):
+            for way, taken in seconds.items():
                 target = Path(scratch, "run")
                 target.mkdir()
                 start = time.perf_counter()
                 way(target / "rows", batches, rows)
-                seconds[way].append(time.perf_counter() - start)
+                taken.append(time.perf_counter() - start)
                 shutil.rmtree(target)
     speed = {way: rows * WIDTH * 2e-9 / statistics.median(each) for way, each in seconds.items()}
     return [
         at_least(
-            f"{name} over writing and syncing one file",
-            speed[way] / speed[plain_file],
-            TARGET,
-            f"{speed[way]:.2f} GB/s against {speed[plain_file]:.2f} GB/s; {rows:,} x {WIDTH} "
+            name,
+            speed[way] / speed[baseline],
+            target,
+            f"{speed[way]:.2f} GB/s against {speed[baseline]:.2f} GB/s; {rows:,} x {WIDTH} "
             f"float16, median of {repeats}",
         )
-        for name, way in (("Writer", writer), ("a bulk write (harvest, import)", job))
+        for name, way, baseline, target in (
+            ("Writer / writing and syncing one file", writer, plain_file, 0.7),
+            ("a bulk write (harvest, import) / the same", job, plain_file, 0.7),
+            *(
+                (f"{bits} bits / the plain Writer", way, writer, 0.8)
+                for bits, way in quantizing.items()
+            ),
+        )
     ]
 
 

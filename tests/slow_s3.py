@@ -2,6 +2,7 @@
 
 import contextlib
 import email.utils
+import math
 import os
 import re
 import socketserver
@@ -21,17 +22,19 @@ class SlowS3(socketserver.ThreadingTCPServer):
     """Counts the reads of keys that match `watched`.
 
     Those also wait until `together` of them are in flight, so that a test needs no clock.
+    All reads together get `bytes_per_second`.
     """
 
     daemon_threads = True
     request_queue_size = 1024
 
-    def __init__(self, folder, seconds=0.0):
+    def __init__(self, folder, seconds=0.0, bytes_per_second=math.inf):
         super().__init__(("127.0.0.1", 0), _Connection)
         self.folder, self.seconds = Path(folder), seconds
         self.env = loopback_env(self.server_address[1], self.folder)
         self.changed = threading.Condition()
         self.listings = {}
+        self.bytes_per_second, self._free_at = bytes_per_second, 0.0
         self.watch("")
 
     def __enter__(self):
@@ -59,7 +62,9 @@ class SlowS3(socketserver.ThreadingTCPServer):
             self.changed.notify_all()
             if watched and not self.changed.wait_for(lambda: self.peak >= self.together, 10):
                 self.together = 0
-        time.sleep(self.seconds)
+            now = time.monotonic()
+            due = self._free_at = max(now, self._free_at) + nbytes / self.bytes_per_second
+        time.sleep(self.seconds + due - now)
         with self.changed:
             self.in_flight -= watched
 

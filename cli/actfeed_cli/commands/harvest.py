@@ -85,6 +85,7 @@ def command(
         bool, Option("--trust-remote-code", help="Let the model run code from its repository.")
     ] = False,
     dtype: options.Dtype = None,
+    quantize: options.Quantize = None,
     compression: options.Compression = "none",
     chunk_rows: options.ChunkRows = None,
     shard_rows: options.ShardRows = None,
@@ -154,6 +155,7 @@ def command(
             model_dtype=model_dtype,
             trust_remote_code=trust_remote_code,
             dtype=dtype,
+            quantize=quantize,  # type: ignore[arg-type]
             allow_nonfinite=allow_nonfinite,
             compression=None if compression == "none" else compression,  # type: ignore[arg-type]
             chunk_rows=chunk_rows,

@@ -23,6 +23,7 @@ from actfeed_storage.base.dtypes import DTYPES
 _IN_HAND = 2  # A loop still holds its last batch while it takes the next.
 _UNRELEASED = 2  # A dropped batch is not reused until the GPU has finished the steps that read it.
 _POOL_BYTES = 22 << 20  # A stream's own pool grows in segments of 2 and 20 MiB.
+_EXPANSION_BYTES = 10  # For a value: its code, twice, then in float32 and in its own type.
 _VOXEL_BYTES = 16  # Four int32 coordinates.
 _VOXEL_WORK_BYTES = 160  # Coordinates and sort keys as int64, while they are checked and searched.
 
@@ -47,10 +48,13 @@ class Footprint:
         host = stored * (prefetch + SPARE_SLOTS)
         finished = values = working = 0
         outputs = source.remote.info.outputs
-        for output, plan in zip(outputs, source.scaling_plans(), strict=False):
+        plans, codings = source.scaling_plans(), source.remote.quantized.codings
+        for output, plan, quantized in zip(outputs, plans, codings, strict=False):
             count = math.prod(output.row_shape)
             values += count
             finished += count * DTYPES[plan.dtype if plan else output.dtype].itemsize
+            if quantized:
+                working += count * _EXPANSION_BYTES
             if plan and plan.copies:
                 # A close look for overflow takes three more copies, and a few masks.
                 working += count * DTYPES[plan.work].itemsize * (5 if plan.checks else 1)

@@ -90,12 +90,14 @@ class Convert(Protocol):
 
     copies: bool
     """Whether the value takes memory of its own, outside its parcel."""
+    expands: bool
+    """Whether it takes a stream's quantised outputs as the bytes that are stored."""
 
     def __call__(self, arrays: list[Array], lengths: Ids | None) -> Any: ...
 
 
 class _AsReceived:
-    copies = False
+    copies = expands = False
 
     def __call__(self, arrays: list[Array], lengths: Ids | None) -> Any:
         return arrays, lengths
@@ -210,7 +212,7 @@ class StoreSource(Source):
         receiver = functools.partial(
             Receiver,
             self.remote,
-            self.options,
+            dataclasses.replace(self.options, keep_quantized=self.convert.expands),
             parcel_batches=most,
             convert=self.convert,
             tally=self.tally,

@@ -166,4 +166,5 @@ def _checked(
     unused["batch_size"] = settings.batch_size not in (DEFAULT_BATCH_SIZE, key["batch_size"])
     for name in filter(unused.get, unused):
         no_effect(name, _AS_HARVESTED)
-    return key, dataclasses.replace(options, dtype=dtype)
+    quantize = options.quantize or manifest.job.get("quantize")
+    return key, dataclasses.replace(options, dtype=dtype, quantize=quantize)

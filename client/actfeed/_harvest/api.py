@@ -62,6 +62,7 @@ def harvest(
     model_dtype: object = None,
     trust_remote_code: bool = False,
     dtype: object = None,
+    quantize: Literal[8, 6, 4] | None = None,
     allow_nonfinite: bool = False,
     compression: Literal["zstd", "blosc"] | None = None,
     chunk_rows: int | None = None,
@@ -103,6 +104,7 @@ def harvest(
         model_dtype: The type in which a named model computes. Default: that of its checkpoint.
         trust_remote_code: Let a named model run code from its repository.
         dtype: Store activations in this type. Default: the type that the model gives.
+        quantize: As for `Writer`. Added hooks take the harvest's own, unless this is given.
         allow_nonfinite: Accept NaN and infinity.
         compression: As for `Writer`.
         chunk_rows: As for `Writer`.
@@ -140,7 +142,7 @@ def harvest(
         keep_field=keep_field,
     )
     options = WriteOptions.of(
-        dtype, allow_nonfinite, compression, chunk_rows, shard_rows, provenance, keep
+        dtype, allow_nonfinite, compression, chunk_rows, shard_rows, provenance, keep, quantize
     )
     root = writable(path)
     paths = None if files is None else corpus.find_files(files)

@@ -42,7 +42,9 @@ def resolve_hooks(model: torch.nn.Module, specs: str | Iterable[str]) -> list[Ho
     specs = [specs] if isinstance(specs, str) else specs
     if isinstance(specs, Mapping):
         specs = [f"{name}={module}" for name, module in specs.items()]
-    hooks = list(dict.fromkeys(hook for spec in specs for hook in _expand(spec, model, modules, points)))
+    hooks = list(
+        dict.fromkeys(hook for spec in specs for hook in _expand(spec, model, modules, points))
+    )
     if not hooks:
         raise InvalidArgumentError(f"give at least one hook; the model has {_outline(modules)}")
     taken = {*_COLUMNS, *norm_columns(hooks).values()}

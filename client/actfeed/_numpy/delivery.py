@@ -12,6 +12,8 @@ from actfeed_storage.base.dtypes import DTYPES, Array, Ids, first_nonfinite_row
 class Delivery:
     """What a store's source is mapped with. It runs on the thread that receives the batches."""
 
+    expands = False
+
     def __init__(self, source: StoreSource) -> None:
         self._keys = source.request.outputs.keys
         self._plans = source.scaling_plans()

@@ -10,6 +10,7 @@ import torch
 from actfeed import sparse
 from actfeed._core.store import StoreSource
 from actfeed._torch.device import Mover
+from actfeed._torch.expanding import Expansion
 from actfeed._torch.scaling import Scaling
 from actfeed._torch.tensors import to_torch
 from actfeed_storage.base.dtypes import Array, Ids
@@ -37,13 +38,23 @@ class Delivery:
         plans = source.scaling_plans()
         with self._mover.working():
             self._scalings = [Scaling(plan, finish.device) if plan else None for plan in plans]
+            self._expansions = {
+                index: Expansion(
+                    codings, source.remote.info.outputs[index].row_shape, finish.device
+                )
+                for index, codings in enumerate(source.remote.quantized.codings)
+                if codings and finish.device
+            }
+        self.expands = bool(self._expansions)
         self.copies = finish.device is not None or any(plan and plan.copies for plan in plans)
 
     def __call__(self, arrays: list[Array], lengths: Ids | None) -> Any:
         with self._mover.working():
             values: list[Any] = []
-            for array, scaling in zip(arrays, self._scalings, strict=False):
+            for index, (array, scaling) in enumerate(zip(arrays, self._scalings, strict=False)):
                 tensor = self._mover.moved(to_torch(array))
+                if index in self._expansions and tensor.dtype == torch.uint8:
+                    tensor = self._expansions[index](tensor)
                 values.append(scaling(tensor) if scaling else tensor)
             if lengths is not None:
                 coords = to_torch(arrays[-1]) if self._has_coords else None
