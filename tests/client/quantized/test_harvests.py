@@ -25,9 +25,9 @@ def test_norms_are_exact_and_added_hooks_take_the_same_bits(tmp_path):
     exact = harvest(tmp_path / "exact", hooks=[OPTIONS["hooks"], second])
     harvest(tmp_path / "small", quantize=8)
     small = harvest(tmp_path / "small", hooks=second, documents=None, shard_rows=None, add=True)
-    for name in "xy":
+    for name, norm in {"x": "norm", "y": "y_norm"}.items():
         assert_same_bits(small[name], served(exact[name], 8))
-        assert_same_bits(small[f"{name}_norm"], exact[f"{name}_norm"])
+        assert_same_bits(small[norm], exact[f"{name}_norm"])
     np.testing.assert_array_equal(small["token"], exact["token"])
 
 
