@@ -20,6 +20,7 @@ SAVED = Path(__file__).parent / "quantized-2"
 CASES = json.loads((SAVED / "feeds.json").read_text())
 
 
+@pytest.mark.filterwarnings("ignore:.*of its variance at 4 bits")
 @pytest.mark.parametrize("name", CASES)
 def test_it_keeps_its_values_and_its_saved_state_after_another_append(tmp_path, name):
     path, case = shutil.copytree(SAVED / name, tmp_path / name), CASES[name]
