@@ -11,6 +11,14 @@ if TYPE_CHECKING:
     from actfeed_storage.tools.importers.task import Task
 
 Destination = Annotated[str, typer.Argument(metavar="DST", help="The new store's folder or URL.")]
+ViewAs = Annotated[
+    str | None,
+    typer.Option(
+        metavar="TYPE",
+        help="Read activations that were saved as integers or raw bytes as the bits of this type, "
+        "such as bfloat16.",
+    ),
+]
 
 
 def start_task(

@@ -52,6 +52,7 @@ def command(
     pad_left: Annotated[
         bool, typer.Option("--pad-left", help="Drop it from their starts too.")
     ] = False,
+    view_as: copying.ViewAs = None,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
     compression: options.Compression = "none",
@@ -62,8 +63,9 @@ def command(
 ) -> None:
     """Make a store from tensor files, or from another tool's cache.
 
-    Reads .npy, .safetensors and .pt files, and the caches of SAELens, saev, Llamascopium and
-    Activault. Run the same command again to resume. Under torchrun the ranks share the work.
+    Reads NumPy, safetensors, torch and HDF5 files, and the caches of SAELens, saev, Llamascopium,
+    Activault and crosslayer-coding. Run the same command again to resume. Under torchrun the ranks
+    share the work.
     """
     from actfeed._torch.files import load_torch_file
     from actfeed_storage.tools.importers.importing import import_store
@@ -80,7 +82,7 @@ def command(
         overwrite=overwrite,
     )
     settings = Settings(
-        arrays or (), Join(join.value) if join else None, layers, pad_token, pad_left
+        arrays or (), Join(join.value) if join else None, layers, pad_token, pad_left, view_as
     )
     import_store(source, task, load_torch_file, settings)
     copying.summarise(task)

@@ -100,6 +100,7 @@ class _Converter:
             "order_version": ORDER_VERSION,
             "missing_chunks": conversion.reading.missing_chunks,
         }
+        self._value_names = {ours: store.names[n] for n, ours in names.items() if n in store.names}
         task.note_renamed(names)
         for name in names:
             if caveat := store.caveat(name):
@@ -127,7 +128,7 @@ class _Converter:
                 if together(task.team, lambda: not task.team.rank and self._needs_rows(job))[0]:
                     with task.stage("Shuffling") as progress:
                         shuffler.prepare(self._key, task.team, progress)
-            task.write(job, self._provenance())
+            task.write(job, self._provenance(), self._value_names)
 
             def finish() -> None:
                 if order:

@@ -8,6 +8,7 @@ from pathlib import Path
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
 from actfeed_storage.base.dtypes import Array, is_float
+from actfeed_storage.tools.importers.deferred import Tensor
 
 Shape = tuple[int, ...]
 
@@ -15,7 +16,7 @@ _MOST_COMPARED_AXES = 6
 
 
 def lead_axes(
-    tensors: Mapping[str, Array], guides: Mapping[str, Array], where: Path, *, layers: bool
+    tensors: Mapping[str, Tensor], guides: Mapping[str, Array], where: Path, *, layers: bool
 ) -> Shape:
     """The sizes of the axes that count rows. `guides` are the token ids and the masks."""
     row_axes = 2 if layers else 1
@@ -34,10 +35,10 @@ def lead_axes(
         # A token's row may have axes of its own, such as attention heads.
         if first and any(begins(v.shape[:-row_axes], first) for v in likely):
             lead = first
-        for name, values in guides.items():
-            if values.shape != lead:
+        for name, guide in guides.items():
+            if guide.shape != lead:
                 raise InvalidArgumentError(
-                    f"{where}: {name!r} has shape {list(values.shape)}, but the activations' "
+                    f"{where}: {name!r} has shape {list(guide.shape)}, but the activations' "
                     f"rows have shape {list(lead)}; save one for each row"
                 )
         return lead
@@ -85,5 +86,5 @@ def _matches(wanted: Shape, among: Shape) -> int:
     return sum(pick == wanted for pick in picks)
 
 
-def with_shapes(tensors: Mapping[str, Array]) -> str:
+def with_shapes(tensors: Mapping[str, Tensor]) -> str:
     return ", ".join(f"{name!r} {list(v.shape)}" for name, v in tensors.items()) or "none"

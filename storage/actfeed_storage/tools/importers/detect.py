@@ -5,13 +5,14 @@ from pathlib import Path
 
 from actfeed_proto.errors import InvalidArgumentError, NotFoundError
 from actfeed_storage.base.arguments import listing
-from actfeed_storage.tools.importers import hooks, plain, saelens, saev
-from actfeed_storage.tools.importers.files import SUFFIXES, LoadTorch, visible_entries
+from actfeed_storage.tools.importers import crosslayer, hooks, plain, saelens, saev
+from actfeed_storage.tools.importers.files import LoadTorch, visible_entries
 from actfeed_storage.tools.importers.inputs import Input, Join
+from actfeed_storage.tools.importers.tensor_files import SUFFIXES
 
 _KNOWN = (
     f"give a {', '.join(SUFFIXES)} file, a folder of them, or a cache of SAELens, saev, "
-    "Llamascopium or Activault"
+    "Llamascopium, Activault or crosslayer-coding"
 )
 
 
@@ -30,6 +31,7 @@ def find_input(path: Path, join: Join | None, load_torch: LoadTorch) -> Input:
     if source := (
         saelens.find(path)
         or saev.find(path)
+        or crosslayer.find(path, entries, load_torch)
         or hooks.find(path, entries, load_torch)
         or plain.find(entries, join, load_torch)
     ):

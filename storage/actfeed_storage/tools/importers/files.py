@@ -1,15 +1,14 @@
-"""Maps the tensors of one file, and reads the metadata beside it. Nothing here unpickles."""
+"""What the readers of all formats share: raw bytes, metadata, folders and faults."""
 
 import functools
 import json
 import math
 import operator
 import re
-import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,36 +18,20 @@ from actfeed_storage.base.dtypes import DTYPES, Array
 Entries = Mapping[str, object]
 """A file's tensors, and whatever else it holds.
 
-The tensors are views of the mapped file, whose pages stay resident until the last view dies.
+A tensor is `Deferred`, or else a view of the mapped file, whose pages stay resident until the last
+view dies.
 """
 LoadTorch = Callable[[Path], Entries]
 
 UNNAMED = "activations"
-SUFFIXES = (".npy", ".safetensors", ".pt", ".pth")
-
-RAW_TYPES = {1: "float8_e4m3fn", 2: "bfloat16"}
-"""By their size, the types that NumPy most often records as raw bytes."""
 
 _T = TypeVar("_T")
-_MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
-_SAFETENSORS_TYPES = {
-    "BOOL": "bool",
-    "BF16": "bfloat16",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2",
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-}
 
 
-def map_file(path: Path, load_torch: LoadTorch) -> Entries:
-    """The entries of a file with one of `SUFFIXES`. A bare tensor is named `UNNAMED`."""
-    suffix = path.suffix.lower()
-    with reading(path):
-        if suffix == ".npy":
-            return {UNNAMED: _map_npy(path)}
-        return _map_safetensors(path) if suffix == ".safetensors" else load_torch(path)
+class Unusable(NamedTuple):
+    """Stands for an entry that stops the import, unless other entries are chosen."""
+
+    fault: str
 
 
 def by_name(entries: Iterable[tuple[str, _T]], path: Path) -> dict[str, _T]:
@@ -133,57 +116,3 @@ def reading(path: Path) -> Iterator[None]:
             f"{path} is damaged, or not what its name says ({type(error).__name__}: {error}); "
             "copy or write it again"
         ) from error
-
-
-def _map_npy(path: Path) -> Array:
-    try:
-        values = np.asarray(np.lib.format.open_memmap(path, "r"))
-    except ValueError as error:
-        if "'<f1'" in str(error):
-            raise InvalidArgumentError(
-                f"{path} holds float8_e5m2, which NumPy can save but not load; "
-                "save the values as a tensor in a .pt or .safetensors file"
-            ) from None
-        if "Python objects" not in str(error):
-            raise
-        raise InvalidArgumentError(
-            f"{path} holds pickled Python objects, which are never loaded; save an array of numbers"
-        ) from None
-    if values.dtype.kind == "V" and not values.dtype.names and values.itemsize in RAW_TYPES:
-        likely = RAW_TYPES[values.itemsize]
-        raise InvalidArgumentError(
-            f"{path} holds raw bytes ({values.dtype.str}), as NumPy saves {likely} and its like. "
-            "If that is their type, import the file that this writes: torch.save(torch.from_numpy("
-            f"numpy.load({str(path)!r}).view('int{8 * values.itemsize}')).view(torch.{likely}), "
-            f"{path.stem + '.pt'!r})"
-        )
-    return values
-
-
-def _map_safetensors(path: Path) -> Entries:
-    # The safetensors package cannot give float8 without torch, nor a view that is not a copy.
-    with path.open("rb") as file:
-        (length,) = struct.unpack("<Q", file.read(8))
-        if length > _MAX_HEADER_BYTES:
-            raise ValueError(f"its header claims {length:,} bytes")
-        header = json.loads(file.read(length))
-    metadata = header.pop("__metadata__", None) or {}
-    entries = sorted(header.items())
-    end = max((entry["data_offsets"][1] for _, entry in entries), default=0)
-    data = map_raw(path, "uint8", (end,), 8 + length)
-    # Every file that torch writes has the key `format`, which says only that.
-    tensors: dict[str, object] = {
-        f"__metadata__.{key}": text for key, text in metadata.items() if key != "format"
-    }
-    for name, entry in entries:
-        if entry["dtype"] not in _SAFETENSORS_TYPES:
-            raise InvalidArgumentError(
-                f"{path}: {name!r} has type {entry['dtype']}; "
-                f"save it as one of {', '.join(_SAFETENSORS_TYPES)}"
-            )
-        start, stop = entry["data_offsets"]
-        if min(start, stop, *entry["shape"]) < 0:
-            raise ValueError(f"{name!r} has a negative size or offset")
-        dtype = DTYPES[_SAFETENSORS_TYPES[entry["dtype"]]]
-        tensors[name] = data[start:stop].view(dtype).reshape(entry["shape"])
-    return tensors

@@ -16,12 +16,12 @@ from actfeed_storage.tools.importers.files import (
     LoadTorch,
     by_name,
     described,
-    map_file,
     visible_entries,
 )
 from actfeed_storage.tools.importers.inputs import MASK, PADDING_MASK, FileSet, Input
 from actfeed_storage.tools.importers.merging import merged
 from actfeed_storage.tools.importers.padding import with_bos
+from actfeed_storage.tools.importers.tensor_files import map_file
 
 _Key = tuple[int | str, ...]
 

@@ -4,17 +4,19 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
 from actfeed_storage.base.arguments import listing
-from actfeed_storage.base.dtypes import DTYPES, Array
+from actfeed_storage.base.dtypes import DTYPES, Array, Ids
 from actfeed_storage.tools.importers import masks as known_masks
 from actfeed_storage.tools.importers.axes import begins, fits, in_doubt, lead_axes
-from actfeed_storage.tools.importers.files import Entries, by_name
+from actfeed_storage.tools.importers.bits import LIKELY_TYPES, holds_bits, viewed
+from actfeed_storage.tools.importers.deferred import Deferred, Tensor, layer_of, whole
+from actfeed_storage.tools.importers.files import Entries, Unusable, by_name
 from actfeed_storage.tools.importers.padding import unpadded
 
 TOKEN = "token"
@@ -22,6 +24,17 @@ TOKEN_NAMES = (TOKEN, "tokens", "token_ids", "input_ids")
 PADDING_MASK = "attention_mask"
 MASK = "mask"
 MASK_NAMES = (PADDING_MASK, MASK)
+SEQUENCES = "the sequences' lengths"
+"""The key of an entry that is `Sequences`."""
+
+_T = TypeVar("_T")
+
+
+class Sequences(NamedTuple):
+    """Says that the tensors' first axis counts rows, in which sequences lie end to end."""
+
+    starts: Ids
+    """The first row of each, and then the number of rows."""
 
 
 class Join(Enum):
@@ -43,6 +56,8 @@ class Settings:
     """The axis before the last of the activations counts layers, not tokens."""
     pad_token: int | None = None
     pad_left: bool = False
+    view_as: str | None = None
+    """The float type whose bits the activations are, where they are integers or raw bytes."""
 
 
 class FileSet(NamedTuple):
@@ -66,6 +81,8 @@ class Input:
     axes_known: bool = True
     pads: bool = False
     """Whether the format's writer pads its sequences."""
+    rows: int | None = None
+    """How many there are, if the metadata says."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +91,9 @@ class Contents:
 
     lead: tuple[int, ...]
     """`(rows,)`, or the batch axes and then the tokens of a sequence."""
-    arrays: Mapping[str, Array]
+    starts: Ids | None
+    """As in `Sequences`, if there are such."""
+    arrays: Mapping[str, Tensor]
     masks: Mapping[str, Array]
     left_out: Sequence[str]
     doubtful: Sequence[str]
@@ -82,37 +101,47 @@ class Contents:
     others: Entries
     """Whatever is not a tensor."""
     split_layers: bool
+    viewed: bool
+    """Whether `Settings.view_as` made a difference."""
+    mapped: bool
+    """Whether all its tensors are in memory or mapped, and none is `Deferred`."""
 
     @property
     def has_sequences(self) -> bool:
-        return len(self.lead) > 1
+        return len(self.lead) > 1 or self.starts is not None
 
     def describe(self) -> dict[str, str]:
         """What must be the same in every file set."""
         axes = len(self.lead)
         unit = "in sequences" if self.has_sequences else "in rows"
         return {
-            name: f"{values.dtype.name}{list(values.shape[axes:]) or ''} {unit}"
+            name: f"text {unit}"
+            if is_text(values)
+            else f"{values.dtype.name}{list(values.shape[axes:]) or ''} {unit}"
             for name, values in self.arrays.items()
         }
 
 
 def contents_of(file_set: FileSet, settings: Settings) -> Contents:
-    where, entries = file_set.files[0], file_set.map()
-    tensors = {name: v for name, v in entries.items() if isinstance(v, np.ndarray)}
-    others = {name: v for name, v in entries.items() if name not in tensors}
+    where, entries = file_set.files[0], dict(file_set.map())
+    ragged = entries.pop(SEQUENCES, None)
+    starts = ragged.starts if isinstance(ragged, Sequences) else None
+    found = {n: v for n, v in entries.items() if isinstance(v, np.ndarray | Deferred | Unusable)}
+    others = {name: v for name, v in entries.items() if name not in found}
     if settings.arrays:
-        tensors = _chosen(tensors, settings.arrays, where)
-    for name, values in tensors.items():
-        if values.dtype.name not in DTYPES:
-            raise InvalidArgumentError(
-                f"{where}: {name!r} has type {values.dtype}; save it as one of "
-                f"{', '.join(DTYPES)}, or choose the other tensors with {option('arrays=')}"
-            )
-    masks = {name: tensors.pop(name) for name in MASK_NAMES if name in tensors}
-    token = next((n for n in TOKEN_NAMES if n in tensors and tensors[n].dtype.kind in "iu"), None)
-    guides = ({token: tensors.pop(token)} if token else {}) | masks
-    lead = lead_axes(tensors, guides, where, layers=settings.layers)
+        found = _chosen(found, settings.arrays, where)
+    stored = {name: _usable(name, v, settings.view_as, where) for name, v in found.items()}
+    masks = {name: whole(stored.pop(name)) for name in MASK_NAMES if name in stored}
+    token = next((n for n in TOKEN_NAMES if n in stored and stored[n].dtype.kind in "iu"), None)
+    guides = ({token: whole(stored.pop(token))} if token else {}) | masks
+    texts = {name: whole(stored.pop(name)) for name in list(stored) if is_text(stored[name])}
+    tensors = {name: viewed(values, settings.view_as) for name, values in stored.items()}
+    # Sequences that lie end to end leave no doubt about the rows, as token ids leave none.
+    marks = guides if starts is None else {SEQUENCES: np.broadcast_to(0, starts[-1])} | guides
+    lead = lead_axes(tensors, marks, where, layers=settings.layers)
+    # Only activations can be bits. A column of integers, such as labels, stays what it is.
+    tensors |= {n: v for n, v in stored.items() if v.ndim <= len(lead) and v.dtype.name in DTYPES}
+    tensors |= texts
     for name, mask in masks.items():
         if mask.size and not float(mask.min()) >= 0:
             raise InvalidArgumentError(
@@ -122,38 +151,75 @@ def contents_of(file_set: FileSet, settings: Settings) -> Contents:
     masks = masks or _take_other_mask(tensors, lead)
     if settings.pad_token is not None:
         if masks or not token or len(lead) < 2:
-            fault = "has a mask of its own" if masks else "has no sequences of token ids"
+            fault = "has a mask of its own" if masks else "has no sequences of token ids to unpad"
             raise InvalidArgumentError(f"{where} {fault}; leave out {option('pad_token=')}")
         masks = {PADDING_MASK: unpadded(guides[token], settings.pad_token, left=settings.pad_left)}
-    kept = {name: values for name, values in tensors.items() if fits(values.shape, lead)}
+    kept = {
+        name: values
+        for name, values in tensors.items()
+        if fits(values.shape, lead) and not (name in texts and values.ndim > len(lead))
+    }
     widths = {values.shape[-1] for values in kept.values() if values.ndim > len(lead)}
     doubtful = [n for n, v in kept.items() if in_doubt(v.shape, lead, widths, guided=bool(guides))]
     split = [name for name, v in kept.items() if settings.layers and v.ndim == len(lead) + 2]
-    named: list[tuple[str, Array]] = []
+    named: list[tuple[str, Tensor]] = []
     for name, values in kept.items():
         if name in split:
-            named += [(f"{name}_{n}", values[..., n, :]) for n in range(values.shape[-2])]
+            named += [(f"{name}_{n}", layer_of(values, n)) for n in range(values.shape[-2])]
         elif begins(values.shape, lead):
             named.append((name, values))
         else:  # One value a sequence, as a label.
-            named.append((name, np.broadcast_to(values[..., None], lead)))
+            named.append((name, np.broadcast_to(whole(values)[..., None], lead)))
     named += [(TOKEN, guides[token])] if token else []
-    left_out = [name for name in tensors if name not in kept]
-    return Contents(lead, by_name(named, where), masks, left_out, doubtful, others, bool(split))
+    return Contents(
+        lead,
+        starts,
+        by_name(named, where),
+        masks,
+        left_out=[name for name in tensors if name not in kept],
+        doubtful=doubtful,
+        others=others,
+        split_layers=bool(split),
+        viewed=any(v.dtype != stored.get(name, v).dtype for name, v in kept.items()),
+        mapped=not any(isinstance(values, Deferred) for values in found.values()),
+    )
 
 
-def _take_other_mask(tensors: dict[str, Array], lead: tuple[int, ...]) -> dict[str, Array]:
+def is_text(values: Tensor) -> bool:
+    """The readers give no objects but text."""
+    return values.dtype.kind in "UO"
+
+
+def _usable(name: str, values: Tensor | Unusable, view_as: str | None, where: Path) -> Tensor:
+    others = f"choose the other tensors with {option('arrays=')}"
+    if isinstance(values, Unusable):
+        raise InvalidArgumentError(f"{where}: {name!r} {values.fault}; save it again, or {others}")
+    if viewed(values, view_as).dtype.name in DTYPES or is_text(values):
+        return values
+    if holds_bits(values.dtype) and (likely := LIKELY_TYPES.get(values.dtype.itemsize)):
+        flag = option(f'view_as="{likely}"')
+        raise InvalidArgumentError(
+            f"{where}: {name!r} holds raw bytes ({values.dtype.str}), as NumPy saves {likely} and "
+            f"its like; if that is their type, pass {flag}"
+        )
+    raise InvalidArgumentError(
+        f"{where}: {name!r} has type {values.dtype}; save it as one of {', '.join(DTYPES)}, or "
+        + others
+    )
+
+
+def _take_other_mask(tensors: dict[str, Tensor], lead: tuple[int, ...]) -> dict[str, Array]:
     """Removes a mask of another name from `tensors`, if it is certain what it marks."""
     name = known_masks.mask_name(tensors)
     if name and tensors[name].shape == lead:
-        kept = known_masks.kept(name, tensors[name])
+        kept = known_masks.kept(name, whole(tensors[name]))
         if kept is not None:
             del tensors[name]
             return {PADDING_MASK: kept}
     return {}
 
 
-def _chosen(tensors: Mapping[str, Array], names: Sequence[str], where: Path) -> dict[str, Array]:
+def _chosen(tensors: Mapping[str, _T], names: Sequence[str], where: Path) -> dict[str, _T]:
     if missing := set(names) - tensors.keys():
         raise InvalidArgumentError(
             f"{where} has no tensor {listing(missing)}; give {option('arrays=')} one of "

@@ -7,6 +7,7 @@ import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.base.dtypes import is_float
+from actfeed_storage.tools.importers.deferred import Deferred, whole
 from actfeed_storage.tools.importers.files import Entries
 
 
@@ -26,7 +27,8 @@ def merged(files: Mapping[Path, Entries]) -> dict[str, object]:
 
 
 def _alike(ours: object, theirs: object) -> bool:
-    if not isinstance(ours, np.ndarray) or not isinstance(theirs, np.ndarray):
-        return isinstance(ours, np.ndarray) == isinstance(theirs, np.ndarray)
+    tensor = np.ndarray | Deferred
+    if not isinstance(ours, np.ndarray | Deferred) or not isinstance(theirs, np.ndarray | Deferred):
+        return isinstance(ours, tensor) == isinstance(theirs, tensor)
     floats = is_float(ours.dtype.name) and is_float(theirs.dtype.name)
-    return ours is theirs or np.array_equal(ours, theirs, equal_nan=floats)
+    return ours is theirs or np.array_equal(whole(ours), whole(theirs), equal_nan=floats)

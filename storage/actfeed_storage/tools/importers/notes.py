@@ -6,7 +6,9 @@ import numpy as np
 
 from actfeed_proto.spelling import option
 from actfeed_storage.base.arguments import listing
+from actfeed_storage.base.dtypes import is_float
 from actfeed_storage.tools.importers import masks
+from actfeed_storage.tools.importers.bits import on_bits
 from actfeed_storage.tools.importers.inputs import PADDING_MASK, TOKEN, Contents, Input, Settings
 from actfeed_storage.tools.importers.padding import likely_padding
 
@@ -26,7 +28,8 @@ class Findings:
         if source.model:
             self._origins["model"].add(source.model)
         self._has_tokens = self._guided = self._sequences = self._split = False
-        self._unmasked = False
+        self._unmasked = self._viewed = False
+        self._perhaps_bits: set[str] = set()
         self._unapplied: set[str] = set()
         self._starts_padded: set[bool] = set()
 
@@ -48,7 +51,11 @@ class Findings:
         self._unapplied.update(n for n in contents.arrays if n.split(".")[-1] in masks.NAMES)
         self._sequences |= contents.has_sequences
         self._split |= contents.split_layers
-        if tokens is not None and tokens.shape == contents.lead and contents.has_sequences:
+        self._viewed |= contents.viewed
+        wide = {n: v.dtype for n, v in contents.arrays.items() if v.ndim > len(contents.lead)}
+        if not any(is_float(dtype.name) for dtype in wide.values()):
+            self._perhaps_bits.update(n for n, dtype in wide.items() if dtype.itemsize == 2)
+        if isinstance(tokens, np.ndarray) and tokens.shape == contents.lead and tokens.ndim > 1:
             if not contents.masks:
                 self._padding |= likely_padding(tokens, np.broadcast_to(True, tokens.shape))
             elif self._settings.pad_token is not None:
@@ -78,6 +85,7 @@ class Findings:
         for role, names in self._origins.items():
             if len(names) > 1:
                 yield f"the files name more than one {role}, so none is recorded: {listing(names)}"
+        yield from on_bits(self._settings.view_as, self._viewed, self._perhaps_bits)
         yield from self._on_padding(masked_rows)
         if not self._source.axes_known:
             yield from self._on_axes()

@@ -9,10 +9,12 @@ import numpy as np
 
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
-from actfeed_storage.tools.importers.files import SUFFIXES, UNNAMED, Entries, LoadTorch, map_file
+from actfeed_storage.tools.importers.deferred import Deferred
+from actfeed_storage.tools.importers.files import UNNAMED, Entries, LoadTorch
 from actfeed_storage.tools.importers.inputs import MASK_NAMES, TOKEN_NAMES, FileSet, Input, Join
 from actfeed_storage.tools.importers.merging import merged
 from actfeed_storage.tools.importers.series import arrange
+from actfeed_storage.tools.importers.tensor_files import SUFFIXES, map_file
 
 FORMAT = "tensor files"
 
@@ -88,5 +90,5 @@ def _named(hook: str, entries: Entries) -> Entries:
 
 
 def _length(entries: Entries) -> int:
-    tensors = [v for v in entries.values() if isinstance(v, np.ndarray) and v.ndim]
-    return len(max(tensors, key=lambda values: values.size)) if tensors else 0
+    tensors = [v for v in entries.values() if isinstance(v, np.ndarray | Deferred) and v.ndim]
+    return max(tensors, key=lambda values: values.size).shape[0] if tensors else 0

@@ -10,6 +10,7 @@ import numpy as np
 
 from actfeed_proto.errors import ActfeedWarning, InvalidArgumentError
 from actfeed_storage.base.dtypes import DTYPES, Array, Ids, is_float
+from actfeed_storage.tools.importers.deferred import rows_at
 from actfeed_storage.tools.importers.files import reading
 from actfeed_storage.tools.importers.inputs import (
     PADDING_MASK,
@@ -18,7 +19,9 @@ from actfeed_storage.tools.importers.inputs import (
     Input,
     Settings,
     contents_of,
+    is_text,
 )
+from actfeed_storage.tools.importers.labels import Labels
 from actfeed_storage.tools.importers.names import array_names
 from actfeed_storage.tools.importers.notes import Findings
 
@@ -36,6 +39,10 @@ class InputRows:
         self._file_sets = source.file_sets
         self._settings = settings
         self.findings = Findings(source, settings)
+        self.labels = Labels()
+        self.names: dict[str, str] = {}
+        """The store's name for each of the source's tensors."""
+        self._held: tuple[int, Contents] | None = None
         self.masked = 0
         """Rows of the source that are dropped as padding."""
         first: tuple[FileSet, dict[str, str]] | None = None
@@ -52,9 +59,11 @@ class InputRows:
             sequences.append(len(lengths[-1]))
             self.masked += math.prod(contents.lead) - counts[-1]
             self.findings.add(contents)
+            self.labels.add(contents)
             stamp.update(_stamp(file_set))
             progress(done, len(self._file_sets))
         self.count = sum(counts)
+        self.names = {n: ours for n, ours in self.names.items() if n not in self.labels.too_many}
         self.stamp = stamp.hexdigest()[:32]
         """Changes when any file does."""
         self._set_rows, self._set_spans = np.cumsum(counts), np.cumsum(sequences)
@@ -77,40 +86,49 @@ class InputRows:
         axes = len(contents.lead)
         self._has_sequences = contents.has_sequences
         self.names = array_names(contents.arrays)
-        """The store's name for each of the source's tensors."""
         activations = [
             self.names[name]
             for name, values in contents.arrays.items()
             if values.ndim > axes and is_float(values.dtype.name)
         ]
         self._norms = {f"{n}_norm" if activations[1:] else "norm": n for n in activations}
-        row_bytes = sum(math.prod(v.shape[axes:]) * v.itemsize for v in contents.arrays.values())
+        row_bytes = sum(
+            math.prod(v.shape[axes:]) * v.dtype.itemsize for v in contents.arrays.values()
+        )
         self._piece_rows = max(1, min(_PIECE_ROWS, _PIECE_BYTES // max(1, row_bytes)))
+
+    def _contents(self, file_set: int) -> Contents:
+        """Mapped files are mapped afresh, which releases their pages. Others are kept open."""
+        if self._held and self._held[0] == file_set:
+            return self._held[1]
+        self._held = None
+        contents = contents_of(self._file_sets[file_set], self._settings)
+        if not contents.mapped:
+            self._held = file_set, contents
+        return contents
 
     def _piece(self, file_set: int, start: int, stop: int) -> dict[str, Array]:
         """Rows of one file set. They are copies, so its files are unmapped when this returns."""
-        contents = contents_of(self._file_sets[file_set], self._settings)
-        width = _span_tokens(contents)
+        contents = self._contents(file_set)
         first, last = np.searchsorted(self._span_rows, [start, stop - 1], "right") - 1
         spans = np.arange(first, last + 1)
         if contents.masks:
             # Spans that are all padding are passed over, however many there are.
             spans = spans[self._span_rows[spans + 1] > self._span_rows[spans]]
             masks = _span_masks(contents, spans - self._set_spans[file_set])
+            padding = masks.get(PADDING_MASK, next(iter(masks.values())))
             skipped = start - self._span_rows[first]
             kept = np.flatnonzero(np.logical_and.reduce(list(masks.values())))
-            which, within = np.divmod(kept[skipped:][: stop - start], width)
-            padding = masks.get(PADDING_MASK, next(iter(masks.values())))
+            which, within = np.divmod(kept[skipped:][: stop - start], padding.shape[1])
             positions = np.cumsum(padding, axis=1)[which, within] - 1
         else:
-            which, within = np.divmod(np.arange(start, stop) - self._span_rows[first], width)
-            positions = within
+            wanted, firsts = np.arange(start, stop), self._span_rows[spans]
+            which = np.searchsorted(firsts, wanted, "right") - 1
+            positions = within = wanted - firsts[which]
         docs = spans[which]
-        at = np.unravel_index((docs - self._set_spans[file_set]) * width + within, contents.lead)
-        rows = {
-            self.names[name]: values[at].astype(DTYPES[values.dtype.name], copy=False)
-            for name, values in contents.arrays.items()
-        }
+        places = _span_starts(contents, docs - self._set_spans[file_set]) + within
+        at = np.unravel_index(places, contents.lead)
+        rows = {ours: _native(rows_at(contents.arrays[n], at)) for n, ours in self.names.items()}
         derived = {n: _norms(name, rows[name]) for n, name in self._norms.items() if n not in rows}
         if contents.has_sequences:
             derived |= {"doc": docs, "position": positions.astype(np.int32)}
@@ -118,24 +136,39 @@ class InputRows:
         return rows | {name: values for name, values in derived.items() if name not in rows}
 
 
-def _span_tokens(contents: Contents) -> int:
+def _native(rows: Array) -> Array:
+    return rows if is_text(rows) else rows.astype(DTYPES[rows.dtype.name], copy=False)
+
+
+def _span_starts(contents: Contents, spans: Ids) -> Ids:
     """A span is a sequence, or else a stretch of rows: the unit in which masks are counted."""
+    if contents.starts is not None:
+        return contents.starts[spans]
+    return np.minimum(spans * _span_tokens(contents), math.prod(contents.lead))
+
+
+def _span_tokens(contents: Contents) -> int:
+    """In the longest span."""
+    if contents.starts is not None:
+        return int(np.diff(contents.starts).max(initial=1))
     return max(1, contents.lead[-1]) if contents.has_sequences else _PIECE_ROWS
 
 
 def _span_masks(contents: Contents, spans: Ids) -> dict[str, Array]:
     """Each mask as booleans of shape `[spans, tokens]`."""
-    if contents.has_sequences:
+    if len(contents.lead) > 1:
         at = np.unravel_index(spans, contents.lead[:-1])
         return {name: mask[at] != 0 for name, mask in contents.masks.items()}
-    rows = spans[:, None] * _PIECE_ROWS + np.arange(_PIECE_ROWS)
-    inside = rows < contents.lead[0]
+    starts, stops = (_span_starts(contents, spans + by)[:, None] for by in (0, 1))
+    rows = starts + np.arange((stops - starts).max())
+    inside = rows < stops
     return {name: inside & (mask[rows * inside] != 0) for name, mask in contents.masks.items()}
 
 
 def _kept_in_spans(contents: Contents) -> Ids:
     total, width = math.prod(contents.lead), _span_tokens(contents)
-    kept = np.minimum(width, total - np.arange(0, total, width))
+    count = -(-total // width) if contents.starts is None else len(contents.starts) - 1
+    kept = np.diff(_span_starts(contents, np.arange(count + 1)))
     if contents.masks:
         step = max(1, _SCAN_TOKENS // width)
         for start in range(0, len(kept), step):

@@ -9,6 +9,7 @@ from typing import Any
 from actfeed_storage.base.arguments import listing
 from actfeed_storage.io.locations import Location
 from actfeed_storage.write.bulk import ALONE, Job, Team, write_job
+from actfeed_storage.write.names import Names
 from actfeed_storage.write.rows import WriteOptions
 
 Progress = Callable[[int, int], None]
@@ -36,12 +37,15 @@ class Task:
             if theirs != ours:
                 self.note(f"{theirs!r} is stored as {ours!r}")
 
-    def write(self, job: Job, provenance: Mapping[str, Any]) -> None:
+    def write(self, job: Job, provenance: Mapping[str, Any], names: Names) -> None:
+        """`names` are those of the values of the job's columns."""
         # Other tools put NaN and Infinity in attributes, but JSON has no such numbers.
         spelled = json.loads(json.dumps(dict(provenance)), parse_constant=str)
         if changed := [k for k, v in provenance.items() if json.dumps(v) != json.dumps(spelled[k])]:
             self.note(f"NaN and infinity become text in the provenance's {listing(changed)}")
-        options = replace(self.options, provenance={**spelled, **self.options.provenance})
+        options = replace(
+            self.options, provenance={**spelled, **self.options.provenance}, names=names
+        )
         with self.stage("Writing") as progress:
             write_job(
                 self.root, job, options, overwrite=self.overwrite, team=self.team, progress=progress

@@ -17,57 +17,12 @@ from actfeed_proto.errors import (
     StoreExistsError,
 )
 from actfeed_storage.read.opening import open_store
-from actfeed_storage.tools.importers import rows as source_rows
 from actfeed_storage.tools.importers.importing import import_store
 from actfeed_storage.tools.importers.inputs import Join, Settings
 from actfeed_storage.tools.importers.task import Task
 from actfeed_storage.write.rows import WriteOptions
+from tests.storage.tools.importers.helpers import Trap, save, tensor, values
 from tests.support import rows_for
-
-
-@pytest.fixture(autouse=True)
-def pieces_smaller_than_a_sequence(monkeypatch):
-    monkeypatch.setattr(source_rows, "_PIECE_ROWS", 3)
-
-
-@pytest.fixture
-def source(tmp_path):
-    (tmp_path / "source").mkdir()
-    return tmp_path / "source"
-
-
-@pytest.fixture
-def notes():
-    return []
-
-
-@pytest.fixture
-def imported(tmp_path, notes):
-    """Imports a path, and gives the store's arrays with its item ends under `None`."""
-
-    def run(path, *, overwrite=False, **settings):
-        options = WriteOptions(chunk_rows=4, shard_rows=32)
-        task = Task(tmp_path / "out.zarr", options, overwrite, note=notes.append)
-        import_store(str(path), task, load_torch_file, Settings(**settings))
-        store = open_store(task.root)
-        arrays = {name: store.reader(name).read_rows(0, store.rows) for name in store.arrays}
-        return arrays | {None: store.item_ends(store.items).tolist() if store.items else []}
-
-    return run
-
-
-def values(*shape, start=0):
-    return rows_for(start + np.arange(np.prod(shape[:-1])), shape[-1]).reshape(shape)
-
-
-def tensor(*shape, start=0):
-    return torch.from_numpy(values(*shape, start=start))
-
-
-def save(tensors, path):
-    path.parent.mkdir(exist_ok=True)
-    (save_file if path.suffix == ".safetensors" else torch.save)(tensors, path)
-    return path
 
 
 @pytest.mark.parametrize("stored", [np.asarray, np.asfortranarray, lambda x: x.astype(">f4")])
@@ -157,14 +112,6 @@ def test_a_mask_applies_to_plain_rows_too(source, imported):
     mask = torch.arange(20) % 7 > 3
     got = imported(save({"x": tensor(20, 4), "mask": mask}, source / "a.pt"))
     np.testing.assert_array_equal(got["x"], values(20, 4)[mask])
-
-
-class Trap:
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
 
 
 @pytest.mark.parametrize("name", ["a.npy", "a.pt"])
@@ -481,18 +428,6 @@ def test_options_without_effect_are_noted(source, imported, notes):
     path = save({"x": tensor(2, 3, 4, 5, 6), "tokens": torch.arange(6).view(2, 3)}, source / "a.pt")
     imported(path, layers=True, join=Join.ALL, pad_token=9)
     assert [n.split("=")[0] for n in notes if "no effect" in n] == ["join", "pad_token", "layers"]
-
-
-@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
-def test_the_remedy_for_raw_bytes_works(source, imported, monkeypatch, dtype):
-    x = to_numpy((tensor(5, 4) / 7).to(getattr(torch, dtype)), "x")
-    np.save(source / "a.npy", x)
-    with pytest.raises(InvalidArgumentError, match="raw bytes") as refusal:
-        imported(source)
-    monkeypatch.chdir(source)
-    exec(str(refusal.value).partition("this writes: ")[2], {"torch": torch, "numpy": np})
-    got = imported(source / "a.pt")["activations"]
-    assert (got.dtype.name, got.tobytes()) == (dtype, x.tobytes())
 
 
 def write_llamascopium(folder, tokens, masks=("mask", "attention_mask"), **more):
