@@ -16,13 +16,18 @@ def add_column(
     *,
     names: Sequence[str] | None = None,
     allow_nonfinite: bool = False,
+    overwrite: bool = False,
 ) -> None:
     """Add a column with one of `values` for each row of the store, all at once or not at all.
 
     No other array is rewritten, and running feeds and their saved states are not disturbed.
     `values` may be text, or the places in `names` of their names.
+
+    With `overwrite`, they replace any column of that name. A feed or a state that used its old
+    values is never given the new ones: where it would be, it raises `MismatchError`.
     """
     options = WriteOptions(
         allow_nonfinite=allow_nonfinite, names={} if names is None else {name: names}
     )
-    write_column(os.fspath(store), name, exact_array(values, f"column {name!r}"), options)
+    values = exact_array(values, f"column {name!r}")
+    write_column(os.fspath(store), name, values, options, overwrite=overwrite)

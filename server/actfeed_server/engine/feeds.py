@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
 from actfeed_proto.errors import InvalidArgumentError, MismatchError
-from actfeed_server.engine.pinned import PinnedStore
+from actfeed_server.engine.pinned import PinnedStore, pin_identity
 from actfeed_server.engine.spec import Caller, FeedSpec, OutputSpec
 from actfeed_server.engine.uploads import Uploads
 from actfeed_server.memory.results import Progress, ResultCache, T
@@ -188,7 +188,7 @@ def filled_spec(
             for output in pinned.outputs
         ),
         store_rows=rows,
-        identity=identity,
+        identity=pin_identity(pinned, spec, rows),
         fingerprint=fingerprint,
     )
     return filled, order_key

@@ -50,6 +50,7 @@ def gather(
     engine: Engine, spec: FeedSpec, ids: Ids, caller: Caller, *, quantized: bool = False
 ) -> Iterator[tuple[Parcel, Bytes]]:
     """These rows in order, as parcels and their bytes. Each overwrites the bytes of the last."""
+    spec = replace(spec, where="", weights_column="")  # Their columns may have been overwritten.
 
     def holding(snapshot: Snapshot) -> tuple[PinnedStore, Ids]:
         pinned = pin_store(snapshot, spec)

@@ -1,13 +1,15 @@
 """The store and the arrays that a request names, at the rows to which it is pinned."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from actfeed_proto.errors import InvalidArgumentError, MismatchError
 from actfeed_server.engine.catalog import Lineage, Snapshot
 from actfeed_server.engine.spec import FeedSpec, OutputSpec
+from actfeed_storage.derived.where import where_columns
 from actfeed_storage.format.arrays import ROW_ID, ArrayInfo
+from actfeed_storage.format.revisions import require_revisions, revision_mark, without_marks
 from actfeed_storage.kernels.loops import Coding
 from actfeed_storage.read.chunks import ChunkReader
 from actfeed_storage.read.store import Store
@@ -94,6 +96,8 @@ def pin_store(snapshot: Snapshot, spec: FeedSpec) -> PinnedStore:
     rows = store.rows if spec.store_rows is None else spec.store_rows
     stored = [name for name in dict.fromkeys(names) if name != ROW_ID]
     check_pin(store, spec, rows, stored)
+    if spec.identity and (spec.identity != without_marks(spec.identity) or _has_revisions(store)):
+        require_revisions(f"store {spec.store!r}", spec.identity, _used(store, spec, stored))
     if spec.follow:  # Its pin is of the first span, and it reads all that has come since.
         rows = store.rows
     return PinnedStore(
@@ -106,17 +110,39 @@ def pin_store(snapshot: Snapshot, spec: FeedSpec) -> PinnedStore:
     )
 
 
+def pin_identity(pinned: PinnedStore, spec: FeedSpec, rows: int) -> str:
+    """The identity of those rows, and of the overwritten columns that the feed uses."""
+    store = pinned.store
+    used = _used(store, spec, pinned.readers) if _has_revisions(store) else []
+    return store.identity(rows) + "".join(map(revision_mark, used))
+
+
 def check_pin(store: Store, spec: FeedSpec, rows: int, names: Sequence[str]) -> None:
     if rows > store.rows or (spec.store_items or 0) > store.items:
         raise MismatchError(
             f"the feed is pinned to {rows:,} rows of store {spec.store!r}, which has committed "
             f"only {store.rows:,}; use the whole store, or lower store_rows"
         )
-    if spec.identity and not store.is_pinned_by(spec.identity, rows, names):
+    # Revisions need no check once the columns are open, since a chunk's tag names its own.
+    if spec.identity and not store.is_pinned_by(without_marks(spec.identity), rows, names):
         raise MismatchError(
             f"store {spec.store!r} holds other data than the feed was opened on (identity "
             f"{store.identity(rows)}, not {spec.identity[:80]!r}); serve that store or a copy of it"
         )
+
+
+def _has_revisions(store: Store) -> bool:
+    return any(info.revision for info in store.arrays.values())
+
+
+def _used(store: Store, spec: FeedSpec, served: Iterable[str]) -> list[ArrayInfo]:
+    """The arrays on whose values a feed's batches depend."""
+    names = {
+        *served,
+        spec.weights_column,
+        *(where_columns(store, spec.where) if spec.where else ()),
+    }
+    return [store.arrays[name] for name in sorted(names & store.arrays.keys())]
 
 
 def _output(store: Store, output: OutputSpec) -> Output:

@@ -35,8 +35,8 @@ from actfeed_storage.format.spans import (
 from actfeed_storage.order.items import Items
 from actfeed_storage.order.selection import Prefix, Selection
 from actfeed_storage.order.spans import Mark, span_number
-from actfeed_storage.read.dropped import dropped_error
 from actfeed_storage.read.native import NativeStore
+from actfeed_storage.read.removed import dropped_error
 from actfeed_storage.read.scan import Scan, ScanOptions
 
 Scanning = Callable[[PinnedStore, FeedSpec, int], contextlib.AbstractContextManager[ScanOptions]]

@@ -38,6 +38,8 @@ class ArrayInfo:
     chunk_rows: int
     digest: str = ""
     quantization: Quantization | None = None
+    revision: int = 0
+    """How many times a column has been overwritten."""
 
     @property
     def stored(self) -> "ArrayInfo":

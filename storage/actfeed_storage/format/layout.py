@@ -30,9 +30,10 @@ _ITEM_SHARD_ROWS = 1 << 20
 _ALIGN_FROM = 32 << 10  # Padding a smaller chunk to a sector would waste too much of the disk.
 
 
-def array_salt(store_id: str, name: str) -> int:
+def array_salt(store_id: str, name: str, revision: int = 0) -> int:
     """Marks the chunks and the metadata of one array of one store."""
-    return int(google_crc32c.value(f"{store_id}/{name}".encode()))
+    text = f"{store_id}/{name}/{revision}" if revision else f"{store_id}/{name}"
+    return int(google_crc32c.value(text.encode()))
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,18 @@ class Layout:
 
     @cached_property
     def salt(self) -> int:
-        return array_salt(self.store_id, self.info.name)
+        return array_salt(self.store_id, self.info.name, self.info.revision)
+
+    @cached_property
+    def separator(self) -> str:
+        """In shards' keys. A column's revisions take turns at the two that Zarr allows, so that
+        the new shards lie beside the old ones until one commit switches to them."""
+        return "." if self.info.revision % 2 else "/"
+
+    @cached_property
+    def folder(self) -> str:
+        """Has every shard below it."""
+        return self.info.name if self.separator == "." else f"{self.info.name}/c"
 
     @cached_property
     def aligned(self) -> bool:
@@ -86,7 +98,7 @@ class Layout:
         return tags.view(np.uint8).reshape(len(chunks), _TAG.itemsize)
 
     def key(self, shard: int) -> str:
-        return f"{self.info.name}/c/{shard}" + "/0" * len(self.info.row_shape)
+        return f"{self.info.name}/c{self.separator}{shard}" + "/0" * len(self.info.row_shape)
 
     def codec(self) -> dict[str, Any] | None:
         """The compressor, as Zarr v3 metadata names it."""
@@ -127,7 +139,10 @@ class Layout:
                 "name": "regular",
                 "configuration": {"chunk_shape": [self.shard_rows, *info.row_shape]},
             },
-            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+            "chunk_key_encoding": {
+                "name": "default",
+                "configuration": {"separator": self.separator},
+            },
             "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
             "attributes": {ATTRIBUTE: note},
         }

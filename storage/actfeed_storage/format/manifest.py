@@ -15,7 +15,8 @@ from actfeed_storage.format.arrays import ROW_ID, ArrayInfo, Quantization
 from actfeed_storage.kernels.loops import BITS, VALUE_TYPES
 
 FORMAT_VERSIONS = (1, 2)
-"""Version 2 is only for what an older reader misreads: pages, dropped rows, quantised arrays."""
+"""Version 2 is only for what an older reader misreads: pages, dropped rows, quantised arrays and
+overwritten columns."""
 ATTRIBUTE = "actfeed"
 QUANTIZATION = "quantization"
 METADATA = "zarr.json"
@@ -131,8 +132,8 @@ class Manifest:
         fields["arrays"] = [_array_fields(array) for array in self.arrays.values()]
         fields["dropped"] = [[rows.start, rows.stop] for rows in self.dropped]
         fields = {name: value for name, value in fields.items() if value or name not in _OPTIONAL}
-        quantized = any(array.quantization for array in self.arrays.values())
-        version = 2 if self.pages or self.dropped or quantized else 1
+        newer = any(array.quantization or array.revision for array in self.arrays.values())
+        version = 2 if self.pages or self.dropped or newer else 1
         return {"format_version": version, "rows": self.head.rows, **fields}
 
 
@@ -178,6 +179,8 @@ def check_array_name(name: object) -> str:
 
 def _array_fields(array: ArrayInfo) -> dict[str, Any]:
     fields = dataclasses.asdict(array)
+    if not array.revision:
+        del fields["revision"]
     if quantization := fields.pop(QUANTIZATION):
         fields[QUANTIZATION] = {"bits": quantization.bits, "centre": quantization.centre}
     return fields
@@ -192,8 +195,10 @@ def _array(fields: Mapping[str, Any], rows: int) -> ArrayInfo:
         if not (bits in BITS and dtype in VALUE_TYPES and row_shape and is_named):
             raise ValueError(f"array {name!r} has an impossible quantization")
         quantization = Quantization(bits, dtype, row_shape, centre)
-    chunk_rows = _count(fields["chunk_rows"], 1)
-    return ArrayInfo(name, dtype, row_shape, chunk_rows, str(fields["digest"]), quantization)
+    chunk_rows, digest = _count(fields["chunk_rows"], 1), str(fields["digest"])
+    if (revision := _count(fields.get("revision", 0), 0)) and row_shape:
+        raise ValueError(f"array {name!r} has a revision, and is no column")
+    return ArrayInfo(name, dtype, row_shape, chunk_rows, digest, quantization, revision)
 
 
 def _checked(fields: Mapping[str, Any]) -> Manifest:

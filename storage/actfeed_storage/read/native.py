@@ -10,13 +10,14 @@ from actfeed_storage.format.centres import read_coding
 from actfeed_storage.format.history import History
 from actfeed_storage.format.layout import Layout
 from actfeed_storage.format.manifest import ITEM_ENDS, Manifest
+from actfeed_storage.format.revisions import revision_mark
 from actfeed_storage.io.files import Files
 from actfeed_storage.kernels.loops import Coding
 from actfeed_storage.order.selection import Selection
 from actfeed_storage.read.advice import Chunking
 from actfeed_storage.read.chunks import ChunkReader, ConvertingReader
-from actfeed_storage.read.dropped import DroppableReader, require_held
 from actfeed_storage.read.expanding import expanding_reader
+from actfeed_storage.read.removed import RemovableReader, require_held
 from actfeed_storage.read.scan import SERIAL, Scan, ScanOptions
 from actfeed_storage.read.store import Store
 from actfeed_storage.read.tagged_reader import TaggedReader
@@ -45,7 +46,9 @@ class NativeStore(Store):
         return self._commit_identity(rows) if self.manifest else super().identity(rows)
 
     def array_identity(self, name: str, rows: int) -> str:
-        return self.identity(rows) if self.manifest else super().array_identity(name, rows)
+        if not self.manifest:
+            return super().array_identity(name, rows)
+        return self.identity(rows) + revision_mark(self._written_array(name))
 
     def cache_key(self, name: str) -> Hashable:
         if self.manifest:  # An append leaves the full chunks as they were.
@@ -94,7 +97,7 @@ class NativeStore(Store):
         view = self._view(name)
         layout = Layout.of(self._written, self._written.arrays[view.array])
         unseen = set(map(layout.key, range(-(-rows // (layout.shard_rows * view.fan)))))
-        for key, stamp in self.files.stamps(f"{view.array}/c"):
+        for key, stamp in self.files.stamps(layout.folder):
             if key in unseen:
                 unseen.remove(key)
                 yield key, stamp
@@ -109,8 +112,8 @@ class NativeStore(Store):
         reader = (
             by_index() if layout.compression else TaggedReader(self.files, layout, rows, by_index)
         )
-        droppable = info.is_activation
-        return DroppableReader(reader, self.files, layout.store_id) if droppable else reader
+        removable = info.is_activation or (not info.row_shape and info != ITEM_ENDS)
+        return RemovableReader(reader, self.files, layout.store_id) if removable else reader
 
     def require_held(self, names: Iterable[str], selection: Selection) -> None:
         if self.manifest and any(self._written_array(name).is_activation for name in names):

@@ -112,7 +112,8 @@ class TaggedReader(ChunkReader):
 
 def shard_version(layout: Layout, rows: int, shard: int) -> Hashable:
     """A commit replaces the last shard, so an open file is good for one row count only."""
-    return layout.store_id, layout.info.digest, min(rows, (shard + 1) * layout.shard_rows)
+    info = layout.info
+    return layout.store_id, info.digest, info.revision, min(rows, (shard + 1) * layout.shard_rows)
 
 
 def tag_fault(layout: Layout, rows: int, chunk: int, trailer: Bytes) -> str | None:

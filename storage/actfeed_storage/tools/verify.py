@@ -18,8 +18,8 @@ from actfeed_storage.format.spans import held_stretches
 from actfeed_storage.io.files import MAX_METADATA_BYTES, Files
 from actfeed_storage.io.local_files import LocalFiles
 from actfeed_storage.read.chunks import BadChunkError, ChunkReader
-from actfeed_storage.read.dropped import DroppableReader
 from actfeed_storage.read.native import NativeStore
+from actfeed_storage.read.removed import RemovableReader
 from actfeed_storage.read.scan import in_order
 from actfeed_storage.read.store import Store
 
@@ -179,7 +179,7 @@ def _check_for_zarr(
         sound = False
     if not sound:
         yield Finding(name, files.name(key), None, "is missing, damaged or out of date")
-    indexed = DroppableReader(open_native_array(files, layout, reader.rows), files, layout.store_id)
+    indexed = RemovableReader(open_native_array(files, layout, reader.rows), files, layout.store_id)
     for first in (
         first for some in _held(reader, dropped) for first in some[:: layout.shard_chunks]
     ):

@@ -33,7 +33,7 @@ from actfeed_storage.write.threads import Workers
 _WRITER = "actfeed_writer"
 """The group's attribute that holds the token of the last claim."""
 _SCRATCH = ".scratch"
-_SHARD = re.compile(r".+/c/\d+(/0)*")
+_SHARD = re.compile(r".+/c[/.]\d+(/0)*")
 _BY_CONTENTS = re.compile(rf"[^/]+/centre-\w+|{COMMIT_PAGES.name}/\w+-\d+")
 _RETRY_SECONDS = 120.0
 _REMOVERS = 16

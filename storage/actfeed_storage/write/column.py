@@ -7,10 +7,18 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from actfeed_proto.errors import InvalidArgumentError, NotFoundError, StoreExistsError
-from actfeed_storage.base.dtypes import Array
+import numpy as np
+
+from actfeed_proto.errors import (
+    CorruptDataError,
+    InvalidArgumentError,
+    NotFoundError,
+    StoreExistsError,
+)
+from actfeed_storage.base.dtypes import Array, as_bytes
 from actfeed_storage.format.arrays import check_chunk_bytes
 from actfeed_storage.format.manifest import Manifest, check_array_name
+from actfeed_storage.read.native import NativeStore
 from actfeed_storage.write.background import BackgroundWriter
 from actfeed_storage.write.centring import centred_on_job
 from actfeed_storage.write.committer import Committer
@@ -28,9 +36,11 @@ from actfeed_storage.write.team import ALONE, Team, on_rank_0, together
 _STEP_ROWS = 1 << 20
 
 
-def write_column(path: str | Path, name: str, values: Array, options: WriteOptions) -> None:
+def write_column(
+    path: str | Path, name: str, values: Array, options: WriteOptions, *, overwrite: bool = False
+) -> None:
     sink = open_sink(path)
-    manifest = extensible(sink.files.location, existing_manifest(sink), [name])
+    manifest = extensible(sink.files.location, existing_manifest(sink), [name], overwrite=overwrite)
     if values.shape != (manifest.head.rows,):
         raise InvalidArgumentError(
             f"column {name!r} has shape {list(values.shape)}; "
@@ -49,10 +59,33 @@ def write_column(path: str | Path, name: str, values: Array, options: WriteOptio
 
     for _ in read(0, len(values)):  # A bad value is refused before the store is touched.
         pass
-    add_arrays(path, manifest, Job(len(values), {}, read), options, found=found)
+    job, store = Job(len(values), {}, read), NativeStore(sink.files, manifest)
+    names = {**options.names, **found}.get(name)
+    naming = None if names is None else tuple(names), name in found
+    # A program that writes its column each time that it starts can still load its states.
+    if naming != (store.names.get(name), name in store.open_names) or not _holds(store, name, job):
+        add_arrays(path, manifest, job, options, found=found, overwrite=overwrite)
 
 
-def extensible(root: str, manifest: Manifest | None, names: list[str]) -> Manifest:
+def _holds(store: NativeStore, name: str, job: Job) -> bool:
+    """Whether that column is there, whole, with exactly the job's values."""
+    if name not in store.arrays:
+        return False
+    reader, start = store.reader(name), 0
+    for rows in job.read(0, job.rows):
+        try:
+            old = reader.read_rows(start, start + len(new := rows[name]))
+        except CorruptDataError:
+            return False
+        if old.dtype != new.dtype or not np.array_equal(as_bytes(old), as_bytes(new)):
+            return False
+        start += len(new)
+    return True
+
+
+def extensible(
+    root: str, manifest: Manifest | None, names: list[str], *, overwrite: bool = False
+) -> Manifest:
     """The manifest of a store that can take arrays of these names, or an error."""
     if manifest is None or not manifest.head.rows:
         raise NotFoundError(f"there is no store with rows at {root}; check the path")
@@ -62,8 +95,13 @@ def extensible(root: str, manifest: Manifest | None, names: list[str]) -> Manife
             "finish it, then add to it"
         )
     for name in map(check_array_name, names):
-        if name in manifest.arrays:
-            raise StoreExistsError(f"{root} already has an array {name!r}; choose another name")
+        if (taken := manifest.arrays.get(name)) and (taken.row_shape or not overwrite):
+            remedy = "choose another name"
+            if overwrite:
+                remedy += ", since only a column can be overwritten"
+            elif len(names) == 1 and not taken.row_shape:
+                remedy += ", or pass overwrite=True"
+            raise StoreExistsError(f"{root} already has an array {name!r}; {remedy}")
     return manifest
 
 
@@ -75,12 +113,14 @@ def add_arrays(
     *,
     changes: Mapping[str, Any] | None = None,
     found: Names | None = None,
+    overwrite: bool = False,
     team: Team = ALONE,
     progress: Callable[[int, int], None] | None = None,
 ) -> None:
     """Add the arrays of `job` to the store that `checked` describes, with these `changes` to it.
 
-    `found` has the names of any columns that take theirs from the rows.
+    `found` has the names of any columns that take theirs from the rows. With `overwrite`, a column
+    that is there gets a new revision.
 
     The commit chain and the default shuffle stay as they are, and so do feeds' orders.
     """
@@ -94,19 +134,23 @@ def add_arrays(
         first = checked_rows(reader.peek(), Manifest(), options, 0)
         committer = Committer(sink, "a", lambda _: None, options.provenance)
         stack.callback(committer.close)
-        manifest = extensible(root, committer.manifest, list(first))
+        manifest = extensible(root, committer.manifest, list(first), overwrite=overwrite)
         if (manifest.head, manifest.job) != (checked.head, checked.job):
             raise InvalidArgumentError(f"another writer has just changed {root}; run this again")
         new = {info.name: chunked(manifest, info) for info in new_arrays(first, options)}
         named = with_declared(with_found(Manifest(arrays=new), found or {}), options.names)
-        stack.callback(committer.discard)
-        for info in new.values():
-            check_chunk_bytes(info.name, info.chunk_bytes)
-            committer.create(info)
+        stack.callback(committer.discard)  # After a commit, that removes any old revision.
+        for name, info in new.items():
+            check_chunk_bytes(name, info.chunk_bytes)
+            if old := manifest.arrays.get(name):
+                new[name] = dataclasses.replace(info, revision=old.revision + 1)
+            else:
+                committer.create(info)
         committer.change(**changes or {})
         committer.change(
-            names={**manifest.names, **named.names},
-            open_names=(*manifest.open_names, *named.open_names),
+            names={c: names for c, names in manifest.names.items() if c not in new}
+            | {**named.names},
+            open_names=(*(c for c in manifest.open_names if c not in new), *named.open_names),
         )
         manifest = dataclasses.replace(manifest, arrays=new, keep=0)
         manifest = centred_on_job(sink, manifest, job, reader, options)

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from actfeed_proto.errors import StoreExistsError
+from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.format.layout import Layout, array_salt
 from actfeed_storage.format.manifest import (
     ATTRIBUTE,
@@ -58,12 +59,21 @@ def discard_uncommitted(sink: Sink, manifest: Manifest) -> None:
     for layout, rows in _layouts(manifest):
         dropped = manifest.dropped if layout.info.is_activation else ()
         spare = []
-        for shard in filter(str.isdigit, sink.names(f"{layout.info.name}/c")):
+        for separator, shard in _shards(sink, layout.info):
             start = int(shard) * layout.shard_rows
-            if start >= rows or any(start in each for each in dropped):
-                spare.append(f"{layout.info.name}/c/{shard}")
+            is_held = start < rows and not any(start in each for each in dropped)
+            if not (is_held and separator == layout.separator):
+                spare.append(f"{layout.info.name}/c{separator}{shard}")
         sink.remove(*spare)
     write_shapes(sink, manifest)
+
+
+def _shards(sink: Sink, info: ArrayInfo) -> list[tuple[str, str]]:
+    """The separator and the number in each shard's key. A column may have some of each kind."""
+    found = [("/", name) for name in sink.names(f"{info.name}/c")]
+    if not info.row_shape:
+        found += [(".", name[2:]) for name in sink.names(info.name) if name.startswith("c.")]
+    return [(separator, number) for separator, number in found if number.isdigit()]
 
 
 def _layouts(manifest: Manifest) -> list[tuple[Layout, int]]:

@@ -1,4 +1,4 @@
-"""Tells rows that a disk limit has dropped from rows that are lost."""
+"""Tells rows that a writer has dropped or overwritten from rows that are lost."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,7 @@ from actfeed_proto.errors import CorruptDataError, DroppedRowsError
 from actfeed_proto.spelling import option
 from actfeed_storage.base.dtypes import Bytes
 from actfeed_storage.format.manifest import METADATA, Manifest, parse_manifest
+from actfeed_storage.format.revisions import overwritten_error
 from actfeed_storage.format.spans import first_overlap
 from actfeed_storage.io.files import MAX_METADATA_BYTES, Files
 from actfeed_storage.order.selection import Selection
@@ -29,8 +30,8 @@ def require_held(location: str, manifest: Manifest, selection: Selection) -> Non
             raise dropped_error(location, manifest, rows)
 
 
-class DroppableReader(ChunkReader):
-    """A writer may drop rows at any time, so only the newest manifest explains a missing file."""
+class RemovableReader(ChunkReader):
+    """A writer may remove files at any time, so only the newest manifest explains a missing one."""
 
     def __init__(self, stored: ChunkReader, files: Files, store_id: str) -> None:
         self.info, self.rows, self.scratch_bytes = stored.info, stored.rows, stored.scratch_bytes
@@ -48,7 +49,11 @@ class DroppableReader(ChunkReader):
         except CorruptDataError:
             document = self._files.read(METADATA, MAX_METADATA_BYTES)
             manifest = parse_manifest(document, self._files.name(METADATA))
-            if not (manifest and manifest.keep and manifest.id == self._store_id):
+            if not (manifest and manifest.id == self._store_id):
+                raise
+            if manifest.arrays.get(self.info.name, self.info).revision != self.info.revision:
+                raise overwritten_error(self._files.location, self.info.name) from None
+            if not (manifest.keep and self.info.is_activation):
                 raise
         for chunk in chunks:
             if rows := first_overlap(manifest.dropped, self.rows_of(chunk)):
