@@ -30,7 +30,7 @@ from actfeed_storage.order.items import ItemOrder, Items, Order
 from actfeed_storage.order.rows import Listable, OrderSizes, Position, RowOrder
 from actfeed_storage.order.selection import Prefix, Selection, intersect
 from actfeed_storage.order.shuffle import Window, resolve_shuffle, shuffle_to_fields
-from actfeed_storage.order.weights import Draws, GivenWeights, Weights, weights_bytes
+from actfeed_storage.order.weights import Draws, Weights, weights_bytes
 from actfeed_storage.read.scan import SERIAL, ScanOptions
 from actfeed_storage.read.store import Store
 
@@ -254,7 +254,7 @@ class _Selector:
                 functools.partial(column_weights, store, name, selection),
             )
         elif source := spec.weights_digest:
-            given = self.uploads.use(GivenWeights, spec.store, spec.weights_digest, self.caller)
+            given = self.uploads.weights(spec.store, spec.weights_digest, self.caller)
             peak = weights_bytes(selection)
             build = functools.partial(given_weights, given, selection)
         else:
@@ -289,9 +289,7 @@ class _Selector:
         return items, chosen, counted.rows
 
     def _upload(self, total: int, unit: str) -> Selection:
-        selection = self.uploads.use(
-            Selection, self.spec.store, self.spec.subset_digest, self.caller
-        )
+        selection = self.uploads.subset(self.spec.store, self.spec.subset_digest, self.caller)
         if selection.end > total:
             raise InvalidArgumentError(
                 f"the subset includes {unit} {selection.end - 1:,}, which is out of range; "

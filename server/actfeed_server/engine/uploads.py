@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import cast
 
 import numpy as np
 
@@ -15,10 +15,10 @@ from actfeed_server.memory.results import Progress, ResultCache
 from actfeed_storage.order.selection import Selection, decode
 from actfeed_storage.order.weights import WEIGHT_FORMS, GivenWeights
 
-U = TypeVar("U", Selection, GivenWeights)
+Upload = Selection | GivenWeights
 
 _START_SECONDS = 2.0  # For a client that was asked for a subset to begin sending it.
-_CALLED = {Selection: "the subset", GivenWeights: "the list of weights"}
+_SUBSET, _WEIGHTS = "the subset", "the list of weights"
 
 
 class Uploads:
@@ -30,11 +30,28 @@ class Uploads:
         self._under_way: list[tuple[str, float]] = []
         """Each upload's store and start. Its digest is known only at its end."""
 
-    def use(self, kind: type[U], store: str, digest: str, caller: Caller) -> U:
-        """It is held until the caller is done. `SubsetMissingError` asks the caller to send it."""
-        key, what = (store, digest), _CALLED[kind]
+    def subset(self, store: str, digest: str, caller: Caller) -> Selection:
+        return cast(Selection, self._use(_SUBSET, store, digest, caller))
 
-        def missing(_: Progress) -> U:
+    def weights(self, store: str, digest: str, caller: Caller) -> GivenWeights:
+        return cast(GivenWeights, self._use(_WEIGHTS, store, digest, caller))
+
+    def put(self, store: str, form: str, size: int, pieces: Iterator[bytes]) -> str:
+        """Keep the upload of `size` bytes that `pieces` make up. Returns its digest."""
+        what = _WEIGHTS if form in WEIGHT_FORMS else _SUBSET
+        with self._counted_as_under_way(store):
+            upload = self._received(what, form, size, pieces)
+            key = store, upload.digest
+            with self._results.use((what, *key), what, 0, lambda _: upload, lambda *_: None):
+                with self._changed:
+                    self._asked.pop(key, None)
+                return upload.digest
+
+    def _use(self, what: str, store: str, digest: str, caller: Caller) -> Upload:
+        """It is held until the caller is done. `SubsetMissingError` asks the caller to send it."""
+        key = store, digest
+
+        def missing(_: Progress) -> Upload:
             raise SubsetMissingError(f"the daemon does not hold {what}; upload it")
 
         while True:
@@ -51,20 +68,7 @@ class Uploads:
                 self._changed.wait(TICK_SECONDS)
             caller.progress()
 
-    def put(self, store: str, form: str, size: int, pieces: Iterator[bytes]) -> str:
-        """Keep the upload of `size` bytes that `pieces` make up. Returns its digest."""
-        what = _CALLED[GivenWeights if form in WEIGHT_FORMS else Selection]
-        with self._counted_as_under_way(store):
-            upload = self._received(what, form, size, pieces)
-            key = store, upload.digest
-            with self._results.use((what, *key), what, 0, lambda _: upload, lambda *_: None):
-                with self._changed:
-                    self._asked.pop(key, None)
-                return upload.digest
-
-    def _received(
-        self, what: str, form: str, size: int, pieces: Iterator[bytes]
-    ) -> Selection | GivenWeights:
+    def _received(self, what: str, form: str, size: int, pieces: Iterator[bytes]) -> Upload:
         # A subset has an index, which is built beside it.
         reservation = self._reserve(size if form in WEIGHT_FORMS else size * 9 // 4, what)
         try:

@@ -109,7 +109,7 @@ def weights_bytes(selection: Selection) -> int:
 
 
 class Draws(Selection):
-    """The rows that are drawn under one key. It is never sent or kept."""
+    """The rows that are drawn under one key. Its payload only names it."""
 
     form = "draws"
     nbytes = 0
@@ -140,7 +140,8 @@ class Draws(Selection):
         words += np.uint64(self._key)
         mix(words)
         words >>= np.uint64(64 - bits)
-        return (draws << bits) + words.view(np.int64)
+        points: Ids = (draws << bits) + words.view(np.int64)
+        return points
 
 
 def visit_sequence(

@@ -276,7 +276,8 @@ class _Parser:
         return Node("column", "float" if is_float(info.dtype) else "int", name=name)
 
     def _list(self, tested: Node) -> tuple[Number, ...]:
-        if self._next.kind != "symbol" or self._next.text not in _CLOSING:
+        opening = self._next
+        if opening.kind != "symbol" or opening.text not in _CLOSING:
             raise self._unexpected("a list such as [1, 2]")
         closing, members = _CLOSING[self._take().text], set[Number]()
         while not self._accept(closing):
