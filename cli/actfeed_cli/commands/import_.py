@@ -1,5 +1,6 @@
 """`actfeed import`."""
 
+import re
 from enum import Enum
 from typing import Annotated
 
@@ -7,6 +8,7 @@ import typer
 
 from actfeed_cli import copying
 from actfeed_cli import store_options as options
+from actfeed_proto.errors import InvalidArgumentError
 
 
 class Joining(Enum):
@@ -53,6 +55,14 @@ def command(
         bool, typer.Option("--pad-left", help="Drop it from their starts too.")
     ] = False,
     view_as: copying.ViewAs = None,
+    raw_shape: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZES",
+            help="For files with no header, the axes after the first, such as 768 or 128,768. "
+            "--view-as gives their type.",
+        ),
+    ] = None,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
     compression: options.Compression = "none",
@@ -63,14 +73,15 @@ def command(
 ) -> None:
     """Make a store from tensor files, or from another tool's cache.
 
-    Reads NumPy, safetensors, torch and HDF5 files, and the caches of SAELens, saev, Llamascopium,
-    Activault and crosslayer-coding. Run the same command again to resume. Under torchrun the ranks
-    share the work.
+    Reads NumPy, safetensors, torch, HDF5, Parquet and raw files, and the caches of SAELens, saev,
+    Llamascopium, Activault, crosslayer-coding, crosscoder_learning and vLLM. Run the same command
+    again to resume. Under torchrun the ranks share the work.
     """
     from actfeed._torch.files import load_torch_file
     from actfeed_storage.tools.importers.importing import import_store
     from actfeed_storage.tools.importers.inputs import Join, Settings
 
+    shape = () if raw_shape is None else _sizes(raw_shape)
     task = copying.start_task(
         destination,
         dtype=dtype,
@@ -82,7 +93,22 @@ def command(
         overwrite=overwrite,
     )
     settings = Settings(
-        arrays or (), Join(join.value) if join else None, layers, pad_token, pad_left, view_as
+        arrays or (),
+        Join(join.value) if join else None,
+        layers,
+        pad_token,
+        pad_left,
+        view_as,
+        shape,
     )
     import_store(source, task, load_torch_file, settings)
     copying.summarise(task)
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9][0-9]*( *, *[1-9][0-9]*)*", text):
+        raise InvalidArgumentError(
+            f"--raw-shape ({text!r}) must be sizes with commas between, such as 128,768; leave "
+            "out the first axis, which the file's size gives"
+        )
+    return tuple(map(int, text.split(",")))

@@ -1,28 +1,39 @@
 """Recognises the format of a file or a folder."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from actfeed_proto.errors import InvalidArgumentError, NotFoundError
+from actfeed_proto.spelling import option
 from actfeed_storage.base.arguments import listing
-from actfeed_storage.tools.importers import crosslayer, hooks, plain, saelens, saev
+from actfeed_storage.tools.importers import (
+    crosscoder,
+    crosslayer,
+    hooks,
+    parquet,
+    plain,
+    raw,
+    saelens,
+    saev,
+)
 from actfeed_storage.tools.importers.files import LoadTorch, visible_entries
-from actfeed_storage.tools.importers.inputs import Input, Join
+from actfeed_storage.tools.importers.inputs import Input, Settings
 from actfeed_storage.tools.importers.tensor_files import SUFFIXES
 
 _KNOWN = (
-    f"give a {', '.join(SUFFIXES)} file, a folder of them, or a cache of SAELens, saev, "
-    "Llamascopium, Activault or crosslayer-coding"
+    f"give a {', '.join((*SUFFIXES, *parquet.SUFFIXES))} file, a folder of them, or a cache of "
+    "SAELens, saev, Llamascopium, Activault, crosslayer-coding or crosscoder_learning"
 )
 
 
-def find_input(path: Path, join: Join | None, load_torch: LoadTorch) -> Input:
+def find_input(path: Path, settings: Settings, load_torch: LoadTorch) -> Input:
     if not path.exists():
         raise NotFoundError(f"there is nothing at {path}; {_KNOWN}")
     if not path.is_dir():
-        if source := plain.find([path], join, load_torch):
+        if source := _files(path, [path], settings, load_torch):
             return source
-        raise InvalidArgumentError(f"cannot import {path}; {_KNOWN}")
+        raise InvalidArgumentError(f"cannot import {path}; {_remedy([path], settings)}")
     if any((path / name).exists() for name in ("zarr.json", ".zarray", ".zgroup")):
         raise InvalidArgumentError(
             f"{path} is a Zarr store; serve it as it is, or copy it with `actfeed convert`"
@@ -33,7 +44,8 @@ def find_input(path: Path, join: Join | None, load_torch: LoadTorch) -> Input:
         or saev.find(path)
         or crosslayer.find(path, entries, load_torch)
         or hooks.find(path, entries, load_torch)
-        or plain.find(entries, join, load_torch)
+        or crosscoder.find(path, entries, load_torch)
+        or _files(path, entries, settings, load_torch)
     ):
         if unread := _unread(path, source):
             note = f"left out, since they hold no rows that this import reads: {listing(unread)}"
@@ -41,13 +53,31 @@ def find_input(path: Path, join: Join | None, load_torch: LoadTorch) -> Input:
         return source
     raise InvalidArgumentError(
         f"found nothing to import in {path}, which holds {listing(e.name for e in entries)}; "
-        f"{_KNOWN}"
+        + _remedy(entries, settings)
     )
+
+
+def _files(
+    root: Path, entries: Sequence[Path], settings: Settings, load_torch: LoadTorch
+) -> Input | None:
+    found = plain.find(entries, settings, load_torch)
+    return found or (None if settings.raw_shape else parquet.find(root, entries, settings.join))
+
+
+def _remedy(entries: Sequence[Path], settings: Settings) -> str:
+    if settings.raw_shape:
+        return f"{option('raw_shape=')} reads one file, or a folder's {', '.join(raw.SUFFIXES)}"
+    if any(entry.suffix.lower() in raw.SUFFIXES for entry in entries):
+        return (
+            f"for a file with no header, give its type with {option('view_as=')} and the shape of "
+            f"a row with {option('raw_shape=')}"
+        )
+    return _KNOWN
 
 
 def _unread(root: Path, source: Input) -> list[str]:
     """The entries of `root`, and of its hooks' folders, that the source makes no use of."""
     read = {path for file_set in source.file_sets for path in file_set.files}
-    folders = {root, *(path.parent for path in read)}
+    folders = {root, *(path.parent for path in read if path.is_relative_to(root))}
     entries = {entry for folder in folders for entry in visible_entries(folder)}
     return [str(entry.relative_to(root)) for entry in entries - read - folders - {*source.metadata}]

@@ -6,7 +6,6 @@ from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
 from actfeed_storage.base.arguments import listing
 from actfeed_storage.base.dtypes import float_name
-from actfeed_storage.tools.importers import plain
 from actfeed_storage.tools.importers.detect import find_input
 from actfeed_storage.tools.importers.files import LoadTorch
 from actfeed_storage.tools.importers.inputs import Join, Settings
@@ -27,6 +26,10 @@ def import_store(location: str, task: Task, load_torch: LoadTorch, settings: Set
         )
     if settings.view_as:
         float_name(settings.view_as, "view_as")
+    elif settings.raw_shape:
+        raise InvalidArgumentError(
+            f"a file with no header does not say its type; give it with {option('view_as=')}"
+        )
     path = Path(location).expanduser().resolve()
     planned = []
     together(task.team, lambda: planned.append(_plan(path, task, load_torch, settings)))
@@ -36,11 +39,16 @@ def import_store(location: str, task: Task, load_torch: LoadTorch, settings: Set
 def _plan(
     path: Path, task: Task, load_torch: LoadTorch, settings: Settings
 ) -> tuple[Job, dict[str, object], Names]:
-    source = find_input(path, settings.join, load_torch)
-    if source.format != plain.FORMAT and (settings.layers or settings.join):
+    source = find_input(path, settings, load_torch)
+    given = {
+        "layers=True": settings.layers,
+        "join=": settings.join,
+        "raw_shape=": settings.raw_shape,
+    }
+    if source.axes_known and (idle := next((name for name in given if given[name]), None)):
         raise InvalidArgumentError(
             f"{path} is a cache of {source.format}'s, whose axes and hooks are known; "
-            f"leave out {option('layers=True' if settings.layers else 'join=')}"
+            f"leave out {option(idle)}"
         )
     for note in source.notes:  # Before the scan, since they may explain why it fails.
         task.note(note)
@@ -68,6 +76,8 @@ def _plan(
         key |= {"pad_token": settings.pad_token, "pad_left": settings.pad_left}
     if settings.view_as:
         key["view_as"] = settings.view_as
+    if settings.raw_shape:
+        key["raw_shape"] = settings.raw_shape
     imported = {"format": source.format, "source": str(path), **source.facts}
     if model := rows.findings.model:
         imported["model"] = model

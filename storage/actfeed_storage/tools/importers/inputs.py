@@ -58,6 +58,8 @@ class Settings:
     pad_left: bool = False
     view_as: str | None = None
     """The float type whose bits the activations are, where they are integers or raw bytes."""
+    raw_shape: tuple[int, ...] = ()
+    """The files have no header, and these are the axes after the first. `view_as` is their type."""
 
 
 class FileSet(NamedTuple):

@@ -85,7 +85,8 @@ class Findings:
         for role, names in self._origins.items():
             if len(names) > 1:
                 yield f"the files name more than one {role}, so none is recorded: {listing(names)}"
-        yield from on_bits(self._settings.view_as, self._viewed, self._perhaps_bits)
+        viewed = self._viewed or bool(self._settings.raw_shape)
+        yield from on_bits(self._settings.view_as, viewed, self._perhaps_bits)
         yield from self._on_padding(masked_rows)
         if not self._source.axes_known:
             yield from self._on_axes()

@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.base.dtypes import Array
 from actfeed_storage.base.extras import import_extra
+from actfeed_storage.tools.importers.columns import entries_of
 from actfeed_storage.tools.importers.files import (
     Entries,
     described,
@@ -18,6 +17,8 @@ from actfeed_storage.tools.importers.files import (
     reading,
 )
 from actfeed_storage.tools.importers.inputs import FileSet, Input
+
+CONFIG = "cache_activations_runner_cfg.json"
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
 
@@ -35,16 +36,26 @@ def find(root: Path) -> Input | None:
     files = [listed_file(root, entry.get("filename"), path) for entry in listed]
     if len(set(files)) < len(files):
         raise InvalidArgumentError(f"{path} lists a file twice; restore the one that SAELens wrote")
-    config = root / "cache_activations_runner_cfg.json"  # Only in a cache from the Hub.
-    model, cut = described(config, "model_name"), described(config, "seqpos_slice")
-    notes = []
-    if isinstance(cut, list) and (any(cut[:1]) or cut[2:] not in ([], [None], [1])):
-        notes.append(f"`position` counts only the tokens that SAELens kept (seqpos_slice {cut})")
-    return Input(
+    source = Input(
         "SAELens",
         [file_set for file in files for file_set in _record_batches(file)],
+        metadata=[path, root / "dataset_info.json", *files],
+    )
+    return with_config(source, root)
+
+
+def with_config(source: Input, root: Path) -> Input:
+    """`source` with what the settings say, which only a cache from the Hub has."""
+    config = root / CONFIG
+    model, cut = described(config, "model_name"), described(config, "seqpos_slice")
+    notes = list(source.notes)
+    if isinstance(cut, list) and (any(cut[:1]) or cut[2:] not in ([], [None], [1])):
+        notes.append(f"`position` counts only the tokens that SAELens kept (seqpos_slice {cut})")
+    return replace(
+        source,
+        format="SAELens",
         notes=notes,
-        metadata=[path, config, root / "dataset_info.json", *files],
+        metadata=[*source.metadata, config],
         model=model if isinstance(model, str) else None,
     )
 
@@ -69,19 +80,4 @@ def _map(path: Path, schema: Any, offset: int) -> Entries:
     with reading(path), arrow.memory_map(str(path)) as file:
         file.seek(offset)
         batch = arrow.ipc.read_record_batch(arrow.ipc.read_message(file), schema)
-        return {name: _as_array(batch[name], name) for name in schema.names}
-
-
-def _as_array(column: Any, name: str) -> Array:
-    """Nested lists of equal lengths as one array over the same memory."""
-    column = getattr(column, "storage", column)  # An extension type, once `datasets` is imported.
-    shape = [len(column)]
-    while not column.null_count and hasattr(column, "value_lengths"):
-        lengths = column.value_lengths().to_numpy()
-        if np.ptp(lengths):
-            raise ValueError(f"the lists in {name!r} differ in length")
-        shape.append(int(lengths[0]))
-        column = column.flatten()
-    if column.null_count:
-        raise ValueError(f"{name!r} has missing values")
-    return np.asarray(column.to_numpy(zero_copy_only=False)).reshape(shape)
+        return entries_of(batch)

@@ -28,7 +28,7 @@ def arrange(files: Sequence[Path], join: Join | None) -> tuple[list[dict[str, Pa
     return [{"": path} for path in files], [] if join else _doubts(files)
 
 
-def _series(path: Path) -> str:
+def series_name(path: Path) -> str:
     """A file's name without the numbers that count its file set."""
     return _PART_NUMBER.sub(lambda match: match[1] or "", path.stem).strip("-_. ")
 
@@ -40,9 +40,11 @@ def _numbers(path: Path) -> tuple[int, ...]:
 def _by_number(files: Sequence[Path]) -> list[dict[str, Path]]:
     runs: dict[tuple[int, ...], dict[str, Path]] = {}
     for path in files:
-        if (other := runs.setdefault(_numbers(path), {}).setdefault(_series(path), path)) != path:
+        if (
+            other := runs.setdefault(_numbers(path), {}).setdefault(series_name(path), path)
+        ) != path:
             raise InvalidArgumentError(f"{other} and {path.name} have one number; rename one")
-    names = set(map(_series, files))
+    names = set(map(series_name, files))
     for run in runs.values():
         if missing := names - run.keys():
             raise InvalidArgumentError(
@@ -62,7 +64,7 @@ def _doubts(files: Sequence[Path]) -> list[str]:
             f"the files in {files[0].parent} seem to hold different hooks, as {hooks} do; {remedy}"
         )
     unlike = _examples(
-        {(_series(path), *_PERHAPS_LAYER.findall(path.stem)): path for path in reversed(files)}
+        {(series_name(path), *_PERHAPS_LAYER.findall(path.stem)): path for path in reversed(files)}
     ) or _examples({_numbers(path)[:-1]: path for path in reversed(files)})
     note = f"files such as {unlike} are joined, one's rows after the other's, as one hook; {remedy}"
     return [note] if unlike else []

@@ -13,7 +13,8 @@ from actfeed_storage.tools.importers.hdf5 import open_hdf5
 from actfeed_storage.tools.importers.npz import open_npz
 
 _HDF5 = (".h5", ".hdf5", ".hdf")
-SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", *_HDF5)
+CONTAINERS = (".npz", *_HDF5)
+SUFFIXES = (".npy", ".safetensors", ".pt", ".pth", *CONTAINERS)
 
 _MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
 _SAFETENSORS_TYPES = {
