@@ -2,12 +2,16 @@ import json
 
 import numpy as np
 import pytest
+import zarr
 
 import actfeed
 from actfeed_storage.derived.moments import compute_moments
 from actfeed_storage.order.selection import Prefix
 from actfeed_storage.read.opening import open_store
-from tests.support import run_cli
+from tests.daemons import serve
+from tests.server.calls import token_of, write_tokens
+from tests.server.certificates import Authority
+from tests.support import run_cli, write_store
 
 
 @pytest.fixture(autouse=True)
@@ -27,8 +31,27 @@ def path(tmp_path):
     return path
 
 
-def facts_of(path):
-    return json.loads(run_cli("info", path, "--json").out, parse_constant=pytest.fail)
+@pytest.fixture
+def folder(path):
+    """Beside `path`: an unfinished store, another program's, a broken one, and what is no store."""
+    folder = path.parent
+    zarr.create_array(folder / "other", data=np.ones((7, 3), "f4"))
+    write_store(folder / ".copy.zarr", 1)
+    (folder / "broken.zarr").mkdir()
+    (folder / "broken.zarr/zarr.json").write_text("{")
+    (folder / "notes.txt").touch()
+    with actfeed.Writer(folder / "[red]live.zarr") as writer:
+        writer.append({"role": ["user", "\x1b[2J"]})
+        writer.commit()
+        yield folder
+
+
+def facts_of(*arguments):
+    return json.loads(run_cli("info", *arguments, "--json").out, parse_constant=pytest.fail)
+
+
+def lines_of(*arguments):
+    return [" ".join(line.split()) for line in run_cli("info", *arguments).out.splitlines()]
 
 
 def test_json_describes_the_store(path):
@@ -45,14 +68,13 @@ def test_json_describes_the_store(path):
 
 
 def test_the_tables_show_users_text_as_text(path):
-    lines = [" ".join(line.split()) for line in run_cli("info", path).out.splitlines()]
     assert {
         "Rows 1,200 in 2 items",
         "Shuffle global",
         "resid float16 [1200, 4] 9.4 KiB 16,384 3",
         "early 100 1,200 token < 100",
         r"model.name [bold]gpt\x1b[2J",
-    } <= set(lines)
+    } <= set(lines_of(path))
 
 
 def test_a_store_with_no_commit_yet_is_shown_as_unfinished(tmp_path):
@@ -77,3 +99,65 @@ def test_a_damaged_subset_index_does_not_hide_the_rest(path):
 def test_a_missing_store_is_an_error(tmp_path):
     outcome = run_cli("info", tmp_path / "nothing")
     assert (outcome.code, "nothing" in outcome.err) == (1, True)
+
+
+def test_named_values_are_shown(folder):
+    assert r'role ["user", "\u001b[2J"]' in lines_of(folder / "[red]live.zarr")
+    assert facts_of(folder / "[red]live.zarr")["arrays"][0]["names"] == ["user", "\x1b[2J"]
+
+
+def test_a_folders_stores_are_listed(folder, path):
+    facts = facts_of(folder)
+    assert [store["name"] for store in facts["stores"]] == ["[red]live.zarr", "other", "s.zarr"]
+    assert facts["stores"][2] == {"name": "s.zarr", **facts_of(path)}
+    assert list(facts["unreadable"]) == ["broken.zarr"]
+    assert {
+        "Stores 4",
+        "[red]live.zarr 2 4 B unfinished role int16 []",
+        "s.zarr 1,200 18.8 KiB finished resid float16 [4] and 1 more",
+    } <= set(lines_of(folder))
+    assert any(line.startswith("broken.zarr") and "damaged" in line for line in lines_of(folder))
+
+
+def test_a_daemons_stores_are_listed_and_shown(folder, path):
+    with serve({}, folders=(("", folder),)) as daemon:
+        server = "--server", daemon.address
+        facts, one, local = facts_of(*server), facts_of("s", *server), facts_of(path)
+        assert [store["name"] for store in facts["stores"]] == ["[red]live", "other", "s"]
+        assert facts["stores"][0]["arrays"][0]["names"] == ["user", "\x1b[2J"]
+        assert list(facts["unreadable"]) == ["broken"]
+        for key in ("rows", "items", "finished", "provenance"):
+            assert facts["stores"][2][key] == one[key] == local[key]
+        assert "s 1,200 finished resid float16 [4] and 1 more" in lines_of(*server)
+        shown = {"Rows 1,200 in 2 items", "resid float16 [1200, 4]", r"model.name [bold]gpt\x1b[2J"}
+        assert shown <= set(lines_of("s", *server))
+        assert "serves no store named 'typo'" in run_cli("info", "typo", *server).err
+    outcome = run_cli("info", *server, "--timeout", 0.1)
+    assert (outcome.code, "check --server" in outcome.err) == (1, True)
+
+
+def test_a_guarded_daemon_lists_what_the_token_may_read(path, tmp_path, monkeypatch):
+    lab = Authority(tmp_path, "lab")
+    (cert, key), own = lab.issue("daemon", "DNS:store.test"), lab.issue("user")
+    tokens = write_tokens(tmp_path / "tokens.toml", guest=["open"])
+    guards = {"tls_cert": cert, "tls_key": key, "tls_client_ca": lab.cert, "tokens": tokens}
+    with serve({"open": path, "embargoed": path}, **guards) as daemon:
+        flags = ["--server", daemon.address, "--tls-server-name", "store.test"]
+        flags += ["--tls-ca", lab.cert, "--tls-cert", own[0], "--tls-key", own[1]]
+        assert "ACTFEED_TOKEN" in run_cli("info", *flags).err
+        monkeypatch.setenv("ACTFEED_TOKEN", token_of("guest"))
+        facts = facts_of(*flags)
+    assert ([store["name"] for store in facts["stores"]], facts["unreadable"]) == (["open"], {})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "give a store, a folder of stores, or a daemon"),
+        ([".", "--tls"], "name it with --server"),
+        (["--server", ""], "must be an address"),
+    ],
+)
+def test_arguments_that_name_nothing_are_refused(arguments, message):
+    outcome = run_cli("info", *arguments)
+    assert (outcome.code, message in outcome.err) == (1, True)

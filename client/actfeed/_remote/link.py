@@ -147,6 +147,13 @@ class Link:
         replies = [reply for reply, _ in self.replies(method, request)]
         return replies[-1] if replies else pb.Reply()
 
+    def stores(self) -> list[str]:
+        try:
+            reply = self._invoke(self._channel.unary_unary, "ListStores", pb.ListStoresRequest())
+        except grpc.RpcError as failure:
+            raise self._error(failure) from None
+        return list(pb.ListStoresResponse.FromString(reply).stores)
+
     def upload(self, pieces: Iterator[pb.SubsetPiece]) -> None:
         def counted() -> Iterator[pb.SubsetPiece]:
             for piece in pieces:

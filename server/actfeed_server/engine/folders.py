@@ -16,7 +16,7 @@ _MARKS = (METADATA, ".zgroup", ".zarray", ".zmetadata")
 
 
 def is_folder_of_stores(path: Path) -> bool:
-    return os.path.isdir(path) and path.suffix != _SUFFIX and not _is_store(path)
+    return os.path.isdir(path) and path.suffix != _SUFFIX and not is_store(path)
 
 
 def store_names(folder: Path) -> list[str]:
@@ -30,7 +30,7 @@ def find_store(folder: Path, name: str) -> Path | None:
     if not name or name.startswith(".") or "/" in name or not name.isprintable():
         return None
     for entry in (name + _SUFFIX, name):
-        if entry.removesuffix(_SUFFIX) == name and _is_store(folder / entry):
+        if entry.removesuffix(_SUFFIX) == name and is_store(folder / entry):
             path = Path(_real_path(str(folder / entry)))
             if Path(_real_path(str(folder))) in path.parents:
                 return path
@@ -62,7 +62,7 @@ class _ConfinedFiles(LocalFiles):
         return _real_path(self.name(key)).startswith(self.location + os.sep)
 
 
-def _is_store(path: Path) -> bool:
+def is_store(path: Path) -> bool:
     return any(file_mode(path / mark) for mark in _MARKS)
 
 
