@@ -1,6 +1,7 @@
 import contextlib
 import os
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import actfeed
 import actfeed._torch.workers  # Turns off gRPC's fork handlers before a daemon starts here.
 from actfeed._remote import private
 from tests.daemons import serve
+from tests.s3 import BUCKET, S3Server
 from tests.support import write_store
 
 torch.set_num_threads(1)  # Tests run side by side, and their tensors are tiny.
@@ -65,6 +67,25 @@ def store(tmp_path_factory):
 def daemon(store):
     with serve({"acts": store}) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def _minio(tmp_path_factory):
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(_minio, monkeypatch):
+    """The MinIO that `s3://` URLs lead to. Tests share it, so each needs a prefix of its own."""
+    for name, value in _minio.env.items():
+        monkeypatch.setenv(name, value)
+    return _minio
+
+
+@pytest.fixture
+def bucket_url(s3):
+    return f"s3://{BUCKET}/{uuid.uuid4().hex}"
 
 
 @pytest.fixture

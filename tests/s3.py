@@ -117,6 +117,9 @@ class S3Server:
                 client.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
         return f"s3://{BUCKET}/{prefix}"
 
+    def sizes(self, prefix):
+        return {each["path"]: each["size"] for each in self.client().list(prefix).collect()}
+
     def _answers(self):
         from obstore.exceptions import BaseError
 

@@ -85,8 +85,9 @@ def test_the_store_holds_the_corpus_and_says_where_it_came_from(folder):
 
 
 @pytest.mark.slow
-def test_a_killed_harvest_resumes_under_two_ranks_to_the_same_store(folder, tmp_path):
-    store, text = tmp_path / "s", folder / "c.txt"
+@pytest.mark.parametrize("place", ["tmp_path", "bucket_url"])
+def test_a_killed_harvest_resumes_under_two_ranks_to_the_same_store(folder, place, request):
+    store, text = f"{request.getfixturevalue(place)}/s", folder / "c.txt"
     ranks = subprocess.run(
         [sys.executable, "-c", KILLED_AND_RESUMED, *arguments(folder, store), "--text", text],
         capture_output=True,

@@ -6,7 +6,7 @@ import os
 import threading
 import urllib.parse
 import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 
 import cachetools
 import urllib3
@@ -38,7 +38,7 @@ class Site:
     def __init__(self, root: str, token: str | None, is_hub: bool) -> None:
         self._root, self._token, self._is_hub = root, token, is_hub
         self._lock = threading.Lock()
-        self._targets = cachetools.TTLCache[str, str](_TARGETS, _TARGET_SECONDS)
+        self._targets: MutableMapping[str, str] = cachetools.TTLCache(_TARGETS, _TARGET_SECONDS)
         self._digests = cachetools.LRUCache[str, int](_TARGETS)
         self._pools: dict[tuple[str, str], urllib3.PoolManager] = {}
 

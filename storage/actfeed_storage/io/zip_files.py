@@ -179,7 +179,7 @@ def _by_key(members: Iterable[zipfile.ZipInfo]) -> dict[str, zipfile.ZipInfo]:
     """Those in the folder that holds all the metadata. Of two with one name, the last counts."""
     files = (member for member in members if not member.is_dir())
     paths = {PurePosixPath("/", each.filename.replace("\\", "/")): each for each in files}
-    nodes = [path.parent for path in paths if path.name in _METADATA]
+    nodes = [str(path.parent) for path in paths if path.name in _METADATA]
     root = os.path.commonpath(nodes or ["/"]).rstrip("/") + "/"
     return {str(at)[len(root) :]: each for at, each in paths.items() if str(at).startswith(root)}
 

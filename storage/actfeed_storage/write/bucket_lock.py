@@ -5,6 +5,7 @@ from being taken over. The rows' safety does not depend on it, or on any clock: 
 """
 
 import contextlib
+import functools
 import json
 import os
 import threading
@@ -77,14 +78,11 @@ class BucketLock:
         """Some providers accept a conditional write and ignore its condition."""
         outdated = self._files.find(LOCK_FILE)
         self._files.update(LOCK_FILE, self._renewed)
-
-        def attempt() -> None:
-            for version in (None, outdated):
-                with contextlib.suppress(Conflict):
-                    self._files.put_if(LOCK_FILE, self._contents(), version)
-                    raise no_conditional_writes(self._files.location)
-
-        retrying(attempt, _CHECK_SECONDS)
+        for version in (None, outdated):
+            attempt = functools.partial(self._files.put_if, LOCK_FILE, self._contents(), version)
+            with contextlib.suppress(Conflict):
+                retrying(attempt, _CHECK_SECONDS)
+                raise no_conditional_writes(self._files.location)
 
     def _beat(self) -> None:
         while not self._released.wait(_BEAT_SECONDS):

@@ -28,24 +28,11 @@ from actfeed_proto.errors import (
 from actfeed_storage.io import buckets
 from actfeed_storage.io.disk_cache import FILE_NAME
 from actfeed_storage.read.opening import open_store
-from tests.s3 import ACCESS_KEY, BUCKET, SECRET_KEY, S3Server, loopback_env
+from tests.s3 import ACCESS_KEY, BUCKET, SECRET_KEY, loopback_env
 from tests.storage.zarrs import numbered, open_reader, read_all, write_array
 from tests.support import rows_for, write_store
 
 NOISE = np.random.default_rng(0).random((3000, 256), "f4")
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with S3Server(tmp_path_factory.mktemp("s3")) as server:
-        yield server
-
-
-@pytest.fixture
-def s3(server, monkeypatch):
-    for name, value in server.env.items():
-        monkeypatch.setenv(name, value)
-    return server
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 import errno
 import json
+import os
 import resource
 import shutil
 import signal
@@ -15,8 +16,10 @@ from actfeed_proto.errors import StorageError
 from actfeed_storage.derived.moments import cached_moments
 from actfeed_storage.order.selection import Prefix
 from actfeed_storage.read.opening import open_store
+from actfeed_storage.tools.verify import verify
 from actfeed_storage.write.bulk import write_job
 from actfeed_storage.write.rows import WriteOptions
+from tests.s3 import loopback_env
 from tests.storage.write import victim
 from tests.storage.write.helpers import (
     SMALL,
@@ -41,7 +44,8 @@ def run_victim():
 
         def run(kind, path, number, fatal):
             """The last number that the writer printed after each word."""
-            print(json.dumps([kind, str(path), number, fatal]), file=process.stdin, flush=True)
+            env = {name: os.environ[name] for name in loopback_env(0, root) if name in os.environ}
+            print(json.dumps([kind, str(path), number, fatal, env]), file=process.stdin, flush=True)
             said = {}
             while "exit" not in said:
                 word, value = process.stdout.readline().split()
@@ -52,13 +56,18 @@ def run_victim():
 
 
 @pytest.mark.slow
-def test_fifty_kills_lose_no_committed_row_and_expose_no_partial_one(tmp_path, run_victim):
+@pytest.mark.parametrize(("place", "calls"), [("tmp_path", 200), ("bucket_url", 900)])
+def test_fifty_kills_lose_no_committed_row_and_expose_no_partial_one(
+    request, run_victim, place, calls
+):
+    root = request.getfixturevalue(place)
     random = np.random.default_rng(0)
     fruitful = 0
     for run in range(50):
         if run % 10 == 0:  # Some kills must fall while a store is being made.
-            path, runs = tmp_path / f"{run}.zarr", []
-        said = run_victim("append", path, run, int(random.integers(200 if run % 10 else 60)))
+            path, runs = f"{root}/{run}.zarr", []
+        fatal = int(random.integers(calls if run % 10 else 0.3 * calls))
+        said = run_victim("append", path, run, fatal)
         assert said["exit"] == -signal.SIGKILL
         rows = committed_rows(path)
         assert rows in (said.get("done", len(runs)), said.get("begun"))
@@ -75,7 +84,22 @@ def test_fifty_kills_lose_no_committed_row_and_expose_no_partial_one(tmp_path, r
             np.testing.assert_allclose(moments.mean, rows_for(range(rows)).mean(0, np.float64))
     assert fruitful >= 15
     Writer(path, "a").close()
-    assert litter(path) == []
+    assert list(verify(open_store(path))) == []
+    if place == "tmp_path":
+        assert litter(path) == []
+
+
+@pytest.mark.slow
+def test_a_job_in_a_bucket_is_finished_in_spite_of_kills(bucket_url, run_victim):
+    random, kills = np.random.default_rng(1), 0
+    while run_victim("job", bucket_url, 0, int(random.integers(100, 300 + 20 * kills)))["exit"]:
+        kills += 1
+        if rows := committed_rows(bucket_url):
+            np.testing.assert_array_equal(read(bucket_url, "x"), rows_for(range(rows)))
+    assert kills >= 3
+    np.testing.assert_array_equal(read(bucket_url, "x"), rows_for(range(300)))
+    assert open_store(bucket_url).item_ends(7).tolist() == list(range(0, 301, 50))
+    assert list(verify(open_store(bucket_url))) == []
 
 
 def test_a_job_killed_again_and_again_ends_as_an_unbroken_one(tmp_path, run_victim):

@@ -1,5 +1,5 @@
 """Forks a writer for each line of its input. The writer sends itself SIGKILL at the nth call that
-changes a file, so the point is seeded, and may lie in the middle of a write.
+changes a file or asks a bucket, so the point is seeded, and may lie in the middle of a write.
 """
 
 import itertools
@@ -7,10 +7,12 @@ import json
 import os
 import signal
 import sys
+import threading
 
 import numpy as np
 
 from actfeed import Writer
+from actfeed_storage.io.buckets import Bucket
 from actfeed_storage.write.bulk import Job, write_job
 from actfeed_storage.write.rows import WriteOptions
 from tests.storage.write.helpers import SMALL, batch
@@ -45,6 +47,24 @@ def die_at(fatal, names):
         arm(name)
 
 
+def die_at_request(fatal):
+    """Before it is sent, or before its answer is seen. Other threads' uploads are under way."""
+    moments, real = itertools.count(), Bucket.request
+
+    def moment():
+        if threading.current_thread().name != "actfeed-lock" and next(moments) == fatal:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def request(*arguments):
+        moment()
+        try:
+            return real(*arguments)
+        finally:
+            moment()
+
+    Bucket.request = request
+
+
 def say(word, number):
     """In one system call, which a kill from another thread cannot cut in two."""
     os.write(1, f"{word} {number}\n".encode())
@@ -66,14 +86,18 @@ def append_for_ever(path, run):
 
 if __name__ == "__main__":
     for line in sys.stdin:
-        kind, path, run, fatal = json.loads(line)
+        kind, path, run, fatal, env = json.loads(line)
         if os.fork() == 0:
             if kind == "commit":
                 die_at(fatal, ("replace", "unlink"))
                 with Writer(path, "a") as writer:
                     writer.append(batch(np.array([writer.num_rows])), lengths=[1])
                 os._exit(0)
-            die_at(fatal, ("writev", "fsync", "replace", "unlink", "mkdir", "rmdir"))
+            if "://" in path:
+                os.environ.update(env)
+                die_at_request(fatal)
+            else:
+                die_at(fatal, ("writev", "fsync", "replace", "unlink", "mkdir", "rmdir"))
             if kind == "job":
                 write_job(path, job(), WriteOptions(**SMALL))
                 os._exit(0)
