@@ -32,13 +32,13 @@ def plain_file(path: Path, batches: Batches, rows: int) -> None:
         os.fsync(file.fileno())
 
 
-def writer(path: Path, batches: Batches, rows: int, bits: int | None = None) -> None:
+def writer(path: str | Path, batches: Batches, rows: int, bits: int | None = None) -> None:
     with actfeed.Writer(path, quantize=bits) as store:
         for batch in batches():
             store.append(batch)
 
 
-def job(path: Path, batches: Batches, rows: int) -> None:
+def job(path: str | Path, batches: Batches, rows: int) -> None:
     """The path of harvest, import and convert. One rank reads its source once, from the start."""
     source = Job(rows, {}, lambda start, stop: ({"activations": batch} for batch in batches()))
     write_job(path, source, WriteOptions())
