@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 _SERVING = ("resident", "network", "cold", "gil", "ranks", "opening", "following", "mixing")
-NAMES = (*_SERVING, "quantized", "write", "commits", "filter", "harvest", "sparse_conv")
+NAMES = (*_SERVING, "quantized", "write", "bucket", "commits", "filter", "harvest", "sparse_conv")
 
 for name in sys.argv[1:] or NAMES:
     print(f"\n{name}", flush=True)
