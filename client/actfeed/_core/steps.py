@@ -30,6 +30,13 @@ class Cursor:
         self.position, self.taken = position, taken
         self.moves += 1
 
+    def restore(self, reader: Reader[Any], state: Mapping[str, Any]) -> None:
+        """Go to where `state` was saved, in the source that saved it."""
+        with reader.lock:
+            position = reader.restore(state)
+            self.epoch = reader.source.epoch
+            self.move_to(position)
+
 
 class Steps(Generic[S]):
     def __init__(
@@ -116,10 +123,7 @@ class Steps(Generic[S]):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Carry on from a saved state, under any world size, over the rows that it pinned."""
-        with self._reader.lock:
-            position = self._reader.restore(state_dict)
-            self._cursor.epoch = self._reader.source.epoch
-            self._cursor.move_to(position)
+        self._cursor.restore(self._reader, state_dict)
 
     def _steps(self, left: int | None, until: int | None) -> Iterator[Any]:
         cursor = self._cursor

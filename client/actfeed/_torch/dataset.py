@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from actfeed._core.reader import S, elsewhere_error
 from actfeed._core.steps import Cursor, Steps
-from actfeed._torch import workers
+from actfeed._torch import frameworks, workers
 from actfeed._torch.device import hand_over
 from actfeed._torch.opening import TensorOpener
 from actfeed._torch.pieces import Pieces
@@ -23,6 +23,10 @@ class Dataset(Steps[S], IterableDataset[Any]):
     """In a DataLoader's worker it is a copy, which gets its batches from the original."""
 
     _sought: Position | None = None
+    _resumed: workers.Progress | None = None
+    _progress = workers.Progress()
+    _ahead_at = 0
+    """The cursor's `moves` when Accelerate last read far ahead."""
 
     def __init__(self, source: S, opener: TensorOpener) -> None:
         self._device = device = opener.device
@@ -30,6 +34,16 @@ class Dataset(Steps[S], IterableDataset[Any]):
         super().__init__(source, opener.ranks, opener.drop_last, opener.restart, on_device)
         self._original = workers.Original(self._cursor, self._reader, device)
         self._address = self._original.address
+
+    def __iter__(self) -> Iterator[Any]:
+        """The rest of the current epoch, with its partial batch unless `drop_last`.
+
+        With `restart`, it is the whole first epoch, wherever the feed is.
+        """
+        self._check_caller()
+        if self._cursor.position.batch and frameworks.lightning_evaluates():
+            self.seek(epoch=self.epoch)
+        return super().__iter__() if self._is_copy else self._in_step(super().__iter__())
 
     def seek(self, step: int | None = None, *, epoch: int | None = None) -> None:
         """Go to just before full batch `step`, or to the start of `epoch`. Nothing is replayed."""
@@ -40,16 +54,24 @@ class Dataset(Steps[S], IterableDataset[Any]):
     def state_dict(self) -> dict[str, Any]:
         """The position and all that fixes the order: JSON-safe, and the same on every rank."""
         if self._is_copy:
-            raise elsewhere_error("save its state")
+            _require_worker("save its state")
+            return (self._resumed or self._progress).to_dict()
         with self._reader.lock:
             self._original.require_between_passes()
+            if self._ahead_at == self._cursor.moves:
+                raise InvalidArgumentError(
+                    "Accelerate has read ahead of the training loop, so a state saved before the "
+                    f"end of the pass would skip batches; {frameworks.WITHOUT_PREPARE}"
+                )
             return super().state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Carry on from a saved state, under any world size, over the rows that it pinned."""
         if self._is_copy:
-            raise elsewhere_error("load a state")
-        super().load_state_dict(state_dict)
+            _require_worker("load a state")
+            self._resumed = workers.Progress.from_dict(state_dict)
+        else:
+            super().load_state_dict(state_dict)
 
     def as_global(self, batch: Any) -> Any:
         """The batch just received, marked as this rank's piece of the batch over all ranks.
@@ -79,6 +101,7 @@ class Dataset(Steps[S], IterableDataset[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         """A DataLoader pickles its dataset for workers that do not fork."""
         workers.refuse_follower(self._cursor)
+        self._check_caller()
         address = workers.listening(self._address)
         return _Copy, (self.rank, self.world_size, copy.copy(self._cursor), address)
 
@@ -86,8 +109,37 @@ class Dataset(Steps[S], IterableDataset[Any]):
     def _is_copy(self) -> bool:
         return self._address.pid != os.getpid()
 
+    def _check_caller(self) -> None:
+        frameworks.require_batches_intact(self)
+        if self._cursor.moves == 1 and not self._cursor.restart:
+            frameworks.require_fresh_run()
+
+    def _in_step(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Keep the feed's state in step with the training loop of a caller that reads ahead."""
+        cursor = self._cursor
+        if frameworks.reads_one_ahead(self):
+            for batch in batches:
+                # The batch counts only once the next is asked for, which is when its step begins.
+                taken, after = cursor.taken, cursor.position
+                assert taken is not None
+                cursor.move_to(taken)
+                moves = cursor.moves
+                yield batch
+                if cursor.moves == moves:
+                    cursor.move_to(after, taken)
+        elif frameworks.reads_far_ahead(self):
+            for batch in batches:
+                self._ahead_at = cursor.moves
+                yield batch
+            self._ahead_at = 0
+        else:
+            yield from batches
+
     def _steps(self, left: int | None, until: int | None) -> Iterator[Any]:
-        return self._relayed(False, left, until) if self._is_copy else super()._steps(left, until)
+        self._check_caller()
+        if self._is_copy:
+            return self._relayed(False, left, until)
+        return self._in_step(super()._steps(left, until))
 
     def _rest_of_epoch(self) -> Iterator[Any]:
         return self._relayed(True, None, None) if self._is_copy else super()._rest_of_epoch()
@@ -99,8 +151,15 @@ class Dataset(Steps[S], IterableDataset[Any]):
         return self._rest_of_epoch()
 
     def _relayed(self, epoch: bool, n_steps: int | None, until: int | None) -> Iterator[Any]:
-        sought, self._sought = self._sought, None
-        return workers.join_pass(self._address, workers.PassRequest(epoch, n_steps, until, sought))
+        request = workers.PassRequest(epoch, n_steps, until, self._sought, self._resumed)
+        self._progress = workers.Progress(taken=self._resumed.taken if self._resumed else 0)
+        self._sought = self._resumed = None
+        return workers.join_pass(self._address, request, self._progress)
+
+
+def _require_worker(action: str) -> None:
+    if get_worker_info() is None:
+        raise elsewhere_error(action)
 
 
 class _Copy(Dataset[Any]):

@@ -6,6 +6,7 @@ each batch once, and there is one position, the parent's, whichever workers come
 """
 
 import contextlib
+import copy
 import functools
 import itertools
 import multiprocessing
@@ -13,7 +14,7 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Client, Connection, Listener
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from torch.utils.data import get_worker_info
 from actfeed._core.epochs import OpenEpoch
 from actfeed._core.reader import Reader, elsewhere_error
 from actfeed._core.steps import Cursor
-from actfeed_proto.errors import InvalidArgumentError, UnavailableError
+from actfeed_proto.errors import Error, InvalidArgumentError, UnavailableError
 from actfeed_storage.order.rows import Position
 
 # gRPC's fork handlers restart its threads in the child, which now and then aborts a worker that
@@ -32,6 +33,35 @@ from actfeed_storage.order.rows import Position
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 _EARLY_PER_WORKER = 16  # A DataLoader asks for 2 a worker by default.
+
+
+@dataclass
+class Progress:
+    """A worker's state: the feed's when the pass began, and the batches that it has passed on.
+
+    torchdata's StatefulDataLoader saves one with each batch, and resumes each worker from its own.
+    """
+
+    feed: Mapping[str, Any] | Exception | None = None
+    """An error if the worker could not join the pass."""
+    taken: int = 0
+
+    def to_dict(self) -> dict[str, Any]:
+        if isinstance(self.feed, Exception):
+            raise self.feed
+        if self.feed is None:
+            raise InvalidArgumentError(
+                "a DataLoader's worker has no state until it has called iter(feed); give the "
+                "loader the feed itself, return iter(feed) from your dataset's __iter__ instead "
+                "of yielding from it, or use num_workers=0"
+            )
+        return {"feed": self.feed, "taken": self.taken}
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> "Progress":
+        if saved.keys() != {"feed", "taken"}:
+            raise elsewhere_error("load a state that no worker saved")
+        return cls(**saved)
 
 
 class PassRequest(NamedTuple):
@@ -42,12 +72,14 @@ class PassRequest(NamedTuple):
     until: int | None = None
     start: Position | None = None
     """Where the worker's own `seek` went."""
+    resumed: Progress | None = None
 
 
 @dataclass
 class Pass:
     """`length` batches from `start`, or no end of them, dealt in turn to the workers."""
 
+    state: Mapping[str, Any]
     start: Position
     length: int | None
     epoch_batches: int
@@ -81,7 +113,7 @@ class _StartingPass:
     """The pass, or the refusal, that a group's first worker got, kept until all have had it."""
 
     group: _WorkerGroup
-    answer: Pass | str
+    answer: Pass | Error
     joined: int = 0
 
 
@@ -127,12 +159,14 @@ class Original:
                 f"a DataLoader's workers cannot pass on batches on {self._device}; "
                 "use num_workers=0, or leave device out and give the DataLoader pin_memory=True"
             )
+        cursor = self._cursor
+        if request.resumed and isinstance(request.resumed.feed, Mapping):
+            cursor.restore(self.reader, request.resumed.feed)
         if request.start is None and self._pass and self._pass.length is None:
             raise InvalidArgumentError(
                 "earlier workers read an endless iter_steps(), so the feed cannot tell where "
                 "they stopped; call seek(step) first"
             )
-        cursor = self._cursor
         epoch_batches = cursor.epoch_batches if request.epoch else cursor.epoch.steps
         position = request.start or cursor.position
         start = position.advanced(0, epoch_batches)
@@ -142,7 +176,12 @@ class Original:
         elif request.until is not None:
             length = max(0, request.until - cursor.epoch.step_at(start))
         cursor.move_to(start.advanced(length or 0, epoch_batches))
-        self._last_pass, self._moves = Pass(start, length, epoch_batches, size), cursor.moves
+        self._last_pass = Pass(
+            self.reader.source.state(position), start, length, epoch_batches, size
+        )
+        self._moves = cursor.moves
+        if request.resumed:  # The other workers carry on less than a turn away from this one.
+            self._last_pass.fetched = max(0, request.resumed.taken - 1) * size
         return self._last_pass
 
     @property
@@ -167,8 +206,8 @@ def listening(address: Address) -> Address:
     return address
 
 
-def join_pass(address: Address, request: PassRequest) -> Iterator[Any]:
-    """This worker's batches of the next pass.
+def join_pass(address: Address, request: PassRequest, progress: Progress) -> Iterator[Any]:
+    """This worker's batches of the next pass, which it counts in `progress`.
 
     It joins at once, so that whether a pass began never depends on timing. An error waits for the
     first `next`, because a persistent worker does not survive one from `iter`.
@@ -182,12 +221,12 @@ def join_pass(address: Address, request: PassRequest) -> Iterator[Any]:
     first = int(number[0]) - worker.id if number else 0
     group = _WorkerGroup(worker.num_workers, worker.seed - worker.id, address.passes_taken, first)
     address.passes_taken += 1
-    batches = _received(address.socket, (address.key, group, worker.id, request))
+    batches = _received(address.socket, (address.key, group, worker.id, request), progress)
     next(batches)
     return batches
 
 
-def _received(socket: str, greeting: object) -> Iterator[Any]:
+def _received(socket: str, greeting: object, progress: Progress) -> Iterator[Any]:
     with contextlib.ExitStack() as stack:
         try:
             authkey = multiprocessing.current_process().authkey
@@ -195,11 +234,13 @@ def _received(socket: str, greeting: object) -> Iterator[Any]:
             answer = _ask(connection, greeting)
         except OSError as error:
             answer = _lost(error)
+        progress.feed = answer
         yield None
         while not isinstance(answer, Exception):
             if (answer := _ask(connection, None)) is None:
                 return
             if not isinstance(answer, Exception):
+                progress.taken += 1
                 yield answer
         raise answer
 
@@ -261,8 +302,9 @@ class _Relay:
                 if (original := self.originals.get(key)) is None:
                     raise InvalidArgumentError("the feed is closed; open a new one")
                 with self._joined(original, group, request) as current:
-                    connection.send(True)
-                    _deal(original, current, worker, group.size, connection)
+                    connection.send(current.state)
+                    first = worker + (request.resumed.taken * group.size if request.resumed else 0)
+                    _deal(original, current, first, group.size, connection)
             except Exception as error:
                 connection.send(error)
 
@@ -275,14 +317,14 @@ class _Relay:
             if not (starting := next(found, None)):
                 try:
                     starting = _StartingPass(group, original.begin_pass(request, group.size))
-                except InvalidArgumentError as refusal:
-                    starting = _StartingPass(group, str(refusal))
+                except Error as refusal:
+                    starting = _StartingPass(group, copy.copy(refusal))  # Without its traceback.
                 original.starting.append(starting)
             starting.joined += 1
             if starting.joined == group.size:
                 original.starting.remove(starting)
-            if isinstance(current := starting.answer, str):
-                raise InvalidArgumentError(current)
+            if isinstance(current := starting.answer, Error):
+                raise current
             current.active += 1
         try:
             yield current
@@ -293,13 +335,11 @@ class _Relay:
                     current.early.clear()
 
 
-def _deal(
-    original: Original, current: Pass, worker: int, size: int, connection: Connection
-) -> None:
+def _deal(original: Original, current: Pass, first: int, size: int, connection: Connection) -> None:
     def fetch(index: int) -> Any:
         return original.reader.batch_at(current.start.advanced(index, current.epoch_batches))
 
-    for index in itertools.count(worker, size):
+    for index in itertools.count(first, size):
         connection.recv()
         with original.reader.lock:
             if current.length is not None and index >= current.length:

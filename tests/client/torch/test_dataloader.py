@@ -134,3 +134,21 @@ def test_a_pickled_feed_holds_no_secret_and_reads_only_in_a_worker(open_feed):
     assert b"sesame" not in pickled
     with pytest.raises(ValueError, match="open a feed of its own"):
         iter(pickle.loads(pickled))
+
+
+@pytest.mark.parametrize(("workers", "method"), [(0, None), (1, "fork"), (1, forkserver())])
+def test_a_loader_that_would_stack_batches_is_refused(open_feed, workers, method):
+    feed = open_feed()
+    loader = DataLoader(feed, num_workers=workers, multiprocessing_context=method)
+    with pytest.raises(ValueError, match="give it batch_size=None"):
+        next(iter(loader))
+    assert feed.step == 0
+
+
+def test_a_loader_may_batch_with_its_own_function_or_over_its_own_dataset(open_feed):
+    plain = list(open_feed(arrays="row_id"))
+    pairs = DataLoader(open_feed(arrays="row_id"), batch_size=2, collate_fn=torch.cat)
+    assert torch.equal(next(iter(pairs)), torch.cat(plain[:2]))
+    feed = open_feed(arrays="row_id")
+    rows = DataLoader(Calls(lambda: itertools.chain.from_iterable(feed)), batch_size=500)
+    assert torch.equal(torch.cat(list(rows)), torch.cat(plain))
