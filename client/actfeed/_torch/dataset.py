@@ -40,7 +40,7 @@ class Dataset(Steps[S], IterableDataset[Any]):
 
         With `restart`, it is the whole first epoch, wherever the feed is.
         """
-        self._check_caller()
+        frameworks.require_batches_intact(self)
         if self._cursor.position.batch and frameworks.lightning_evaluates():
             self.seek(epoch=self.epoch)
         return super().__iter__() if self._is_copy else self._in_step(super().__iter__())
@@ -101,7 +101,8 @@ class Dataset(Steps[S], IterableDataset[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         """A DataLoader pickles its dataset for workers that do not fork."""
         workers.refuse_follower(self._cursor)
-        self._check_caller()
+        frameworks.require_batches_intact(self)
+        self._refuse_replay()
         address = workers.listening(self._address)
         return _Copy, (self.rank, self.world_size, copy.copy(self._cursor), address)
 
@@ -109,13 +110,13 @@ class Dataset(Steps[S], IterableDataset[Any]):
     def _is_copy(self) -> bool:
         return self._address.pid != os.getpid()
 
-    def _check_caller(self) -> None:
-        frameworks.require_batches_intact(self)
+    def _refuse_replay(self) -> None:
         if self._cursor.moves == 1 and not self._cursor.restart:
             frameworks.require_fresh_run()
 
     def _in_step(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Keep the feed's state in step with the training loop of a caller that reads ahead."""
+        self._refuse_replay()  # Not in `iter`, which Lightning tries before it loads the state.
         cursor = self._cursor
         if frameworks.reads_one_ahead(self):
             for batch in batches:
@@ -136,7 +137,7 @@ class Dataset(Steps[S], IterableDataset[Any]):
             yield from batches
 
     def _steps(self, left: int | None, until: int | None) -> Iterator[Any]:
-        self._check_caller()
+        frameworks.require_batches_intact(self)
         if self._is_copy:
             return self._relayed(False, left, until)
         return self._in_step(super()._steps(left, until))
@@ -151,6 +152,7 @@ class Dataset(Steps[S], IterableDataset[Any]):
         return self._rest_of_epoch()
 
     def _relayed(self, epoch: bool, n_steps: int | None, until: int | None) -> Iterator[Any]:
+        self._refuse_replay()
         request = workers.PassRequest(epoch, n_steps, until, self._sought, self._resumed)
         self._progress = workers.Progress(taken=self._resumed.taken if self._resumed else 0)
         self._sought = self._resumed = None

@@ -51,14 +51,17 @@ def require_batches_intact(feed: Any) -> None:
 
 
 def require_fresh_run() -> None:
-    """For a feed that has never moved: refuse a trainer that has resumed without it."""
-    for trainer in _locals(_TRAINER, "_run_epoch"):
-        if trainer.get("resume_from_checkpoint"):
-            raise _replay_error("transformers.Trainer", "save it with a callback")
+    """For a feed that has never moved: refuse to train a run that has resumed without it."""
     if any(getattr(loader, "next_iter_state", None) for loader in _objects(_TORCHDATA)):
         return  # Its workers are about to load their states.
+    resumed = any(each.get("resume_from_checkpoint") for each in _locals(_TRAINER, "_run_epoch"))
+    if resumed and any(_locals(_TRAINER, "get_batch_samples")):
+        raise _replay_error("transformers.Trainer", "save it with a callback")
     for package in _LIGHTNING:
-        if any(loop.restarting for loop in _objects(f"{package}.fit_loop", "setup_data")):
+        resumed = any(
+            getattr(loop, "restarting", False) for loop in _objects(f"{package}.fit_loop")
+        )
+        if resumed and any(_locals(f"{package}.fetchers")) and not lightning_evaluates():
             raise _replay_error("Lightning", "return the feed itself from train_dataloader")
 
 
@@ -113,8 +116,8 @@ def _holds(prepared: Any, feed: Any) -> bool:
     return (dataset.dataset if type(dataset).__module__ == _ACCELERATE else dataset) is feed
 
 
-def _objects(module: str, function: str | None = None) -> Iterator[Any]:
-    return (each["self"] for each in _locals(module, function) if "self" in each)
+def _objects(module: str) -> Iterator[Any]:
+    return (each["self"] for each in _locals(module) if "self" in each)
 
 
 def _locals(module: str, function: str | None = None) -> Iterator[dict[str, Any]]:
