@@ -59,6 +59,8 @@ def test_a_checkpoint_from_the_end_of_an_epoch_resumes_exactly(open_feed, tmp_pa
     assert fit(open_feed(), saves=saves, max_epochs=1).trained == ids_of(plain)
     resumed = fit(open_feed(), resume=tmp_path / "end.ckpt", max_epochs=3)
     assert resumed.trained == ids_of(plain) + ids_of(plain)
+    with pytest.raises(ValueError, match="return the feed itself"):
+        fit(DataLoader(open_feed(), batch_size=None), resume=tmp_path / "end.ckpt", max_epochs=3)
 
 
 @pytest.mark.parametrize("workers", [None, 0, 2])

@@ -102,7 +102,7 @@ class Dataset(Steps[S], IterableDataset[Any]):
         """A DataLoader pickles its dataset for workers that do not fork."""
         workers.refuse_follower(self._cursor)
         frameworks.require_batches_intact(self)
-        self._refuse_replay()
+        self._catch_up()
         address = workers.listening(self._address)
         return _Copy, (self.rank, self.world_size, copy.copy(self._cursor), address)
 
@@ -110,13 +110,14 @@ class Dataset(Steps[S], IterableDataset[Any]):
     def _is_copy(self) -> bool:
         return self._address.pid != os.getpid()
 
-    def _refuse_replay(self) -> None:
-        if self._cursor.moves == 1 and not self._cursor.restart:
-            frameworks.require_fresh_run()
+    def _catch_up(self) -> None:
+        untouched = self._cursor.moves == 1 and not self._cursor.restart
+        if untouched and (state := frameworks.missed_state(self)):
+            self.load_state_dict(state)
 
     def _in_step(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Keep the feed's state in step with the training loop of a caller that reads ahead."""
-        self._refuse_replay()  # Not in `iter`, which Lightning tries before it loads the state.
+        self._catch_up()  # Not in `iter`, which Lightning tries before it loads the state.
         cursor = self._cursor
         if frameworks.reads_one_ahead(self):
             for batch in batches:
@@ -152,7 +153,7 @@ class Dataset(Steps[S], IterableDataset[Any]):
         return self._rest_of_epoch()
 
     def _relayed(self, epoch: bool, n_steps: int | None, until: int | None) -> Iterator[Any]:
-        self._refuse_replay()
+        self._catch_up()
         request = workers.PassRequest(epoch, n_steps, until, self._sought, self._resumed)
         self._progress = workers.Progress(taken=self._resumed.taken if self._resumed else 0)
         self._sought = self._resumed = None

@@ -50,19 +50,30 @@ def require_batches_intact(feed: Any) -> None:
             )
 
 
-def require_fresh_run() -> None:
-    """For a feed that has never moved: refuse to train a run that has resumed without it."""
+def missed_state(feed: Any) -> Any:
+    """For a feed that has never moved: its state, if the run has resumed and left that unloaded.
+
+    Lightning does so when it counts epochs and resumes from the end of one. A run that has resumed
+    with no state for the feed is refused.
+    """
     if any(getattr(loader, "next_iter_state", None) for loader in _objects(_TORCHDATA)):
-        return  # Its workers are about to load their states.
+        return None  # Its workers are about to load their states.
     resumed = any(each.get("resume_from_checkpoint") for each in _locals(_TRAINER, "_run_epoch"))
     if resumed and any(_locals(_TRAINER, "get_batch_samples")):
         raise _replay_error("transformers.Trainer", "save it with a callback")
     for package in _LIGHTNING:
-        resumed = any(
-            getattr(loop, "restarting", False) for loop in _objects(f"{package}.fit_loop")
-        )
-        if resumed and any(_locals(f"{package}.fetchers")) and not lightning_evaluates():
+        loop = next(_objects(f"{package}.fit_loop"), None)
+        fetcher = next(_objects(f"{package}.fetchers"), None)
+        if fetcher and getattr(loop, "is_resuming", False) and not lightning_evaluates():
+            saved = (
+                each for each in fetcher.combined_loader.flattened if hasattr(each, "state_dict")
+            )
+            states = getattr(loop, "_combined_loader_states_to_load", ())
+            for loader, state in zip(saved, states, strict=False):
+                if loader is feed:
+                    return state
             raise _replay_error("Lightning", "return the feed itself from train_dataloader")
+    return None
 
 
 def lightning_evaluates() -> bool:
