@@ -96,7 +96,8 @@ def resolve_modes(normalize: Normalize, info: pb.FeedInfo, keys: Sequence[str] |
     if not any(mode is None or isinstance(mode, str) for mode in normalize.values()):
         return {}
     # A bare tensor has no key, so its arrays' names stand in.
-    outputs = zip(keys or [None], info.spec.outputs, info.outputs, strict=False)
+    given: Sequence[str | None] = keys or (None,)
+    outputs = zip(given, info.spec.outputs, info.outputs, strict=False)
     keyed = [
         (name if key is None else key, name)
         for key, spec, output in outputs

@@ -142,8 +142,8 @@ class Original:
         if self._pass and self._pass.unfinished:
             raise InvalidArgumentError(
                 "a DataLoader's workers are part of the way through the feed, which cannot "
-                "tell how many batches they have passed on; save between passes, count the "
-                "steps yourself and seek(step) to resume, or use num_workers=0"
+                "tell how many batches they have passed on; save between passes, save "
+                "torchdata's StatefulDataLoader instead, or use num_workers=0"
             )
 
     def begin_pass(self, request: PassRequest, size: int) -> Pass:
