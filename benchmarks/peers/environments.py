@@ -68,6 +68,12 @@ def interpreter(environment: str | None) -> Path:
     return python
 
 
+def run_module(environment: str, module: str, *arguments: str) -> None:
+    """Run one of our modules to its end, with the allocator as it is shipped."""
+    command = [interpreter(environment), "-m", module, *arguments]
+    subprocess.run(command, cwd=ROOT, env={**os.environ, **_OFFLINE, **_BYTECODE}, check=True)
+
+
 class Worker:
     """The process that has imported one loader."""
 
