@@ -122,7 +122,13 @@ class Draws(Selection):
         return self.before(self.weights.edges[self.weights.selection.rank(rows)])
 
     def select(self, ranks: Ids) -> Ids:
-        entries = self.weights.edges.searchsorted(self._points(ranks), "right") - 1
+        entries = np.empty(len(ranks), np.int64)
+        for start in range(0, len(ranks), PIECE):
+            # A search in order finds the edges in the processor's cache, which repays the sort.
+            order = start + ranks[start : start + PIECE].argsort()
+            entries[order] = (
+                self.weights.edges.searchsorted(self._points(ranks[order]), "right") - 1
+            )
         return self.weights.selection.select(entries)
 
     def payload(self) -> Bytes:

@@ -66,6 +66,17 @@ def test_every_reader_gets_the_newest_values_and_the_old_ones_are_removed(tmp_pa
         assert run_cli("verify", path).code == 0
 
 
+def test_a_column_in_a_bucket_is_overwritten(bucket_url):
+    write_store(bucket_url, ROWS, shard_rows=2048)
+    overwrite(bucket_url, OLD)
+    for values in (NEW, OLD, NEW + 1):
+        reader = open_store(bucket_url).reader("loss")
+        overwrite(bucket_url, values)
+        np.testing.assert_array_equal(read(bucket_url, "loss"), values)
+        with pytest.raises(MismatchError, match="has been overwritten"):
+            reader.read_rows(0, ROWS)
+
+
 def test_an_overwritten_column_grows_with_its_store(path):
     actfeed.add_column(path, "token", np.zeros(ROWS, np.int8), overwrite=True)
     overwrite(path, NEW)

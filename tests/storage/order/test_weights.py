@@ -60,8 +60,9 @@ def test_any_ranks_share_of_any_batch_is_found_by_itself(case, world):
 
 
 @pytest.mark.parametrize("rows", [1, 7, 1000, 65_537])
-def test_equal_weights_serve_each_row_once(rows):
-    order = weighted(np.full(rows, 0.1), Window(rows=999, block_rows=8, lanes=2), 100)
+@pytest.mark.parametrize("shuffle", ["global", Window(rows=999, block_rows=8, lanes=2)])
+def test_equal_weights_serve_each_row_once(rows, shuffle):
+    order = weighted(np.full(rows, 0.1), shuffle, 100)
     np.testing.assert_array_equal(np.sort(epoch_of(order)), np.arange(rows))
 
 

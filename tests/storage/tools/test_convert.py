@@ -159,6 +159,15 @@ def test_an_interrupted_shuffle_resumes_under_any_memory(source, stage, memory):
     assert not list(source.parent.glob("*.shuffle"))
 
 
+def test_a_copy_does_not_go_on_with_a_columns_new_values(source):
+    with pytest.raises(KeyboardInterrupt):
+        convert(source, seed=3, task=interrupted("Writing", 1500))
+    actfeed.add_column(source, "token", np.full(3000, -1, np.int32), overwrite=True)
+    with pytest.raises(StoreExistsError, match="source"):
+        convert(source, seed=3)
+    assert set(convert(source, seed=3, task={"overwrite": True})[0]["token"]) == {-1}
+
+
 def test_runs_of_another_seed_are_not_used(source):
     with pytest.raises(KeyboardInterrupt):
         convert(source, seed=1, memory=TINY_MEMORY, task=interrupted("Shuffling", 1500))
