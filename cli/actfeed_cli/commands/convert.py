@@ -11,7 +11,12 @@ from actfeed_proto.errors import InvalidArgumentError
 
 
 def command(
-    source: Annotated[str, typer.Argument(metavar="SRC", help="A Zarr store's path or URL.")],
+    sources: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SRC...", help="A Zarr store's path or URL. Several are joined in this order."
+        ),
+    ],
     destination: copying.Destination,
     arrays: Annotated[
         list[str] | None,
@@ -38,6 +43,7 @@ def command(
         ),
     ] = None,
     missing_chunks: options.MissingChunks = options.Absent.ERROR,
+    view_as: copying.ViewAs = None,
     dtype: options.Dtype = None,
     quantize: options.Quantize = None,
     compression: options.Compression = "none",
@@ -52,12 +58,13 @@ def command(
     """
     from actfeed_storage.base.sizes import parse_size
     from actfeed_storage.read.opening import ReadOptions
-    from actfeed_storage.tools.convert.converting import Conversion, convert_store
+    from actfeed_storage.tools.convert.converting import convert_store
+    from actfeed_storage.tools.convert.sources import Conversion
 
     if not shuffle and (seed is not None or scratch is not None):
         raise InvalidArgumentError("--seed and --scratch apply to a shuffle; add --shuffle")
     conversion = Conversion(
-        source,
+        sources,
         arrays=arrays or (),
         subset=subset,
         where=where,
@@ -65,6 +72,7 @@ def command(
         memory=parse_size(memory, "--memory"),
         scratch=scratch and scratch.expanduser().absolute(),
         reading=ReadOptions(missing_chunks=missing_chunks.value),
+        view_as=view_as,
     )
     task = copying.start_task(
         destination,

@@ -18,8 +18,12 @@ class Joining(Enum):
 
 
 def command(
-    source: Annotated[
-        str, typer.Argument(metavar="SRC", help="A tensor file, a folder of them, or a cache.")
+    sources: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SRC...",
+            help="A tensor file, a folder of them, or a cache. Several are joined in this order.",
+        ),
     ],
     destination: copying.Destination,
     arrays: Annotated[
@@ -101,7 +105,7 @@ def command(
         view_as,
         shape,
     )
-    import_store(source, task, load_torch_file, settings)
+    import_store(sources, task, load_torch_file, settings)
     copying.summarise(task)
 
 

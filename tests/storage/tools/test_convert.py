@@ -17,8 +17,9 @@ from actfeed_storage.derived.subsets import list_subsets, load_subset, save_subs
 from actfeed_storage.order.selection import from_sorted_ids
 from actfeed_storage.read.opening import ReadOptions, open_store
 from actfeed_storage.tools.convert import runs
-from actfeed_storage.tools.convert.converting import Conversion, convert_store
+from actfeed_storage.tools.convert.converting import convert_store
 from actfeed_storage.tools.convert.shuffle import shuffle_order
+from actfeed_storage.tools.convert.sources import Conversion
 from actfeed_storage.tools.importers.task import Task
 from actfeed_storage.write.rows import WriteOptions
 from tests.support import rows_for, write_store
@@ -37,7 +38,7 @@ def convert(source, name="out.zarr", options=SMALL, task=None, **settings):
     """The new store's arrays, the store, and the notes."""
     notes = []
     task = Task(source.parent / name, options, note=notes.append, **(task or {}))
-    convert_store(Conversion(str(source), **settings), task)
+    convert_store(Conversion([str(source)], **settings), task)
     store = open_store(task.root)
     return (
         {name: store.reader(name).read_rows(0, store.rows) for name in store.arrays},

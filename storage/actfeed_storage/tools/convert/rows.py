@@ -8,7 +8,7 @@ import numpy as np
 
 from actfeed_proto.errors import LimitError
 from actfeed_proto.spelling import option
-from actfeed_storage.base.dtypes import Array, Ids
+from actfeed_storage.base.dtypes import DTYPES, Array, Ids
 from actfeed_storage.base.sizes import format_size
 from actfeed_storage.format.arrays import ArrayInfo
 from actfeed_storage.order.selection import Selection
@@ -23,31 +23,39 @@ _MOST_PIECE_BYTES = 8 << 20
 _MOST_PIECE_ROWS = 1 << 16
 _PIECES = 256  # The writer queues up to 64 pieces, which are then a quarter of the budget.
 _MOST_QUEUED_BYTES = 192 << 20
-_ITEM_BYTES = 40  # An item's end, and the temporaries of carrying it over.
 
 
 class SelectedRows:
-    """`names` gives the new store's name for each array to read. `origin` adds `SOURCE_ROW`."""
+    """`names` gives the new store's name for each array to read, and `viewed` any other type.
+
+    `held` bytes of `memory` are taken by selections and items. `origin` adds `SOURCE_ROW`.
+    """
 
     def __init__(
         self,
         store: Store,
         names: Mapping[str, str],
+        viewed: Mapping[str, str],
         selection: Selection,
+        *,
         memory: int,
+        held: int,
         origin: bool,
     ) -> None:
         self.count = selection.count
         self._selection = selection
         self._origin = origin
+        self._viewed = viewed
         readers = {ours: store.reader(theirs) for theirs, ours in names.items()}
-        self.arrays = [replace(reader.info, name=name) for name, reader in readers.items()]
+        self.arrays = [
+            replace(reader.info, name=name, dtype=viewed.get(name, reader.info.dtype))
+            for name, reader in readers.items()
+        ]
         self.arrays += [ArrayInfo(SOURCE_ROW, "int64", (), 1)] * origin
         fixed = (
             sum(reader.info.chunk_bytes for reader in readers.values())
             + max(reader.scratch_bytes for reader in readers.values())
-            + selection.nbytes
-            + _ITEM_BYTES * store.items
+            + held
         )
         if memory < fixed * 9 // 8:
             raise LimitError(
@@ -73,8 +81,13 @@ class SelectedRows:
                 self._scans = {name: self._scan(r, first) for name, r in self._readers.items()}
             self._position = -1  # A scan that fails cannot go on.
             rows = {name: scan.take(ids) for name, scan in self._scans.items()}
+            rows |= {name: rows[name].view(DTYPES[dtype]) for name, dtype in self._viewed.items()}
             self._position = first + len(ids)
             yield rows | {SOURCE_ROW: ids} if self._origin else rows
+
+    def rest(self) -> None:
+        """Give up the chunks that are held for the next call."""
+        self._scans, self._position = {}, -1
 
     def _ids(self, start: int, stop: int) -> Iterator[Ids]:
         for first in range(start, stop, self.piece_rows):

@@ -14,7 +14,7 @@ import numpy as np
 from actfeed_storage.base.dtypes import Array, Words
 from actfeed_storage.order import ORDER_VERSION
 from actfeed_storage.order.permutation import Permutation, derive_key
-from actfeed_storage.tools.convert.rows import SelectedRows
+from actfeed_storage.tools.convert.joined import JoinedRows
 from actfeed_storage.tools.convert.runs import Records, SortedRun, merge
 from actfeed_storage.tools.convert.scratch import RUN, Plan, Scratch
 from actfeed_storage.tools.importers.task import Progress
@@ -33,7 +33,7 @@ def shuffle_order(count: int, seed: int) -> Permutation:
 
 
 class Shuffler:
-    def __init__(self, rows: SelectedRows, order: Permutation, scratch: Scratch) -> None:
+    def __init__(self, rows: JoinedRows, order: Permutation, scratch: Scratch) -> None:
         self._rows = rows
         self._order = order
         self._scratch = scratch
@@ -103,9 +103,9 @@ class Shuffler:
         slots = np.empty(len(span), np.int64)
         slots[np.argsort(places)] = np.arange(len(span))
         records = np.empty((len(span), self._records.words), np.uint64)
-        size = self._rows.piece_rows
-        for index, rows in enumerate(self._rows.read(span.start, span.stop)):
-            piece = slice(index * size, (index + 1) * size)
+        piece = slice(0, 0)
+        for rows in self._rows.read(span.start, span.stop):
+            piece = slice(piece.stop, piece.stop + len(next(iter(rows.values()))))
             records[slots[piece]] = self._records.pack(places[piece], rows)
         yield records
 

@@ -18,16 +18,38 @@ from actfeed_storage.tools.importers import (
     saev,
 )
 from actfeed_storage.tools.importers.files import LoadTorch, visible_entries
-from actfeed_storage.tools.importers.inputs import Input, Settings
+from actfeed_storage.tools.importers.inputs import Input, Join, Settings
+from actfeed_storage.tools.importers.series import different_hooks
 from actfeed_storage.tools.importers.tensor_files import SUFFIXES
 
+_JOIN_ALL = 'join="all"'
 _KNOWN = (
     f"give a {', '.join((*SUFFIXES, *parquet.SUFFIXES))} file, a folder of them, or a cache of "
     "SAELens, saev, Llamascopium, Activault, crosslayer-coding or crosscoder_learning"
 )
 
 
-def find_input(path: Path, settings: Settings, load_torch: LoadTorch) -> Input:
+def find_inputs(
+    paths: Sequence[Path], settings: Settings, load_torch: LoadTorch
+) -> dict[Path, Input]:
+    """Each of `paths` holds the rows after the last one's."""
+    if paths[1:] and settings.join not in (None, Join.ALL) and not all(map(Path.is_dir, paths)):
+        raise InvalidArgumentError(
+            f"several sources continue one another's rows, and {option('join=')} sets the files "
+            "of a folder side by side; put the files in one folder, and import that"
+        )
+    sources = {path: _find_input(path, settings, load_torch) for path in paths}
+    # Other formats name their arrays after the hook, so those of different hooks do not match.
+    unnamed = [path for path, source in sources.items() if not source.axes_known]
+    if unnamed[1:] and not settings.join and (hooks := different_hooks(unnamed)):
+        raise InvalidArgumentError(
+            f"the sources seem to hold different hooks, as {hooks} do, and each one's rows would "
+            f"follow the last one's; if that is meant, pass {option(_JOIN_ALL)}"
+        )
+    return sources
+
+
+def _find_input(path: Path, settings: Settings, load_torch: LoadTorch) -> Input:
     if not path.exists():
         raise NotFoundError(f"there is nothing at {path}; {_KNOWN}")
     if not path.is_dir():

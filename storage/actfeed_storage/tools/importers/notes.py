@@ -1,6 +1,6 @@
 """Collects what a scan learns about an input's file sets, to tell the user and the provenance."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -17,23 +17,22 @@ _ORIGINS = {"tokenizer": ("tokenizer", "tokenizer_name"), "model": ("model", "mo
 
 
 class Findings:
-    def __init__(self, source: Input, settings: Settings) -> None:
-        self._source = source
+    def __init__(self, sources: Sequence[Input], settings: Settings) -> None:
+        self._axes_known = all(source.axes_known for source in sources)
         self._settings = settings
         self._left_out: set[str] = set()
         self._others: set[str] = set()
         self._doubtful: set[str] | None = None
         self._padding: set[tuple[int, bool]] = set()
         self._origins = {role: set[str]() for role in _ORIGINS}
-        if source.model:
-            self._origins["model"].add(source.model)
+        self._origins["model"].update(source.model for source in sources if source.model)
         self._has_tokens = self._guided = self._sequences = self._split = False
         self._unmasked = self._viewed = False
         self._perhaps_bits: set[str] = set()
         self._unapplied: set[str] = set()
         self._starts_padded: set[bool] = set()
 
-    def add(self, contents: Contents) -> None:
+    def add(self, contents: Contents, source: Input) -> None:
         self._left_out.update(contents.left_out)
         # A file in which the sizes differ settles the axes for all.
         doubtful = set(contents.doubtful)
@@ -47,7 +46,7 @@ class Findings:
         tokens = contents.arrays.get(TOKEN)
         self._has_tokens |= tokens is not None
         self._guided |= tokens is not None or bool(contents.masks)
-        self._unmasked |= not contents.masks
+        self._unmasked |= source.pads and not contents.masks
         self._unapplied.update(n for n in contents.arrays if n.split(".")[-1] in masks.NAMES)
         self._sequences |= contents.has_sequences
         self._split |= contents.split_layers
@@ -88,7 +87,7 @@ class Findings:
         viewed = self._viewed or bool(self._settings.raw_shape)
         yield from on_bits(self._settings.view_as, viewed, self._perhaps_bits)
         yield from self._on_padding(masked_rows)
-        if not self._source.axes_known:
+        if not self._axes_known:
             yield from self._on_axes()
 
     def _on_padding(self, masked_rows: int) -> Iterator[str]:
@@ -115,7 +114,7 @@ class Findings:
                 f"some sequences start with token {self._settings.pad_token}, which is imported "
                 f"there; if it is padding, pass {option('pad_left=True')}"
             )
-        elif self._source.pads and self._unmasked:
+        elif self._unmasked:
             yield (
                 "the files have no mask, so any padding is imported; to drop it, give its token "
                 f"id with {option('pad_token=')}"

@@ -4,13 +4,13 @@ import hashlib
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from actfeed_proto.errors import ActfeedWarning, InvalidArgumentError
 from actfeed_storage.base.dtypes import DTYPES, Array, Ids, is_float
-from actfeed_storage.tools.importers.deferred import rows_at
+from actfeed_storage.tools.importers.deferred import rows_at, whole
 from actfeed_storage.tools.importers.files import reading
 from actfeed_storage.tools.importers.inputs import (
     PADDING_MASK,
@@ -21,6 +21,7 @@ from actfeed_storage.tools.importers.inputs import (
     contents_of,
     is_text,
 )
+from actfeed_storage.tools.importers.joining import DOC, DocRange, doc_offsets, widened
 from actfeed_storage.tools.importers.labels import Labels
 from actfeed_storage.tools.importers.names import array_names
 from actfeed_storage.tools.importers.notes import Findings
@@ -34,32 +35,41 @@ class InputRows:
     """Creating one reads every file set's header and masks, and checks that they agree."""
 
     def __init__(
-        self, source: Input, settings: Settings, progress: Callable[[int, int], None]
+        self, sources: Sequence[Input], settings: Settings, progress: Callable[[int, int], None]
     ) -> None:
-        self._file_sets = source.file_sets
+        self._file_sets = [file_set for source in sources for file_set in source.file_sets]
+        self._owners = [n for n, source in enumerate(sources) for _ in source.file_sets]
         self._settings = settings
-        self.findings = Findings(source, settings)
+        self._held: tuple[int, Contents] | None = None
+        self._shifts_docs = False
+        self.findings = Findings(sources, settings)
         self.labels = Labels()
         self.names: dict[str, str] = {}
         """The store's name for each of the source's tensors."""
-        self._held: tuple[int, Contents] | None = None
         self.masked = 0
         """Rows of the source that are dropped as padding."""
         first: tuple[FileSet, dict[str, str]] | None = None
         lengths, counts, sequences = [np.empty(0, np.int64)], [0], [0]
+        docs: list[DocRange | None] = [None] * len(sources)
         stamp = hashlib.sha256()
-        for done, file_set in enumerate(self._file_sets, 1):
+        for done, (file_set, owner) in enumerate(
+            zip(self._file_sets, self._owners, strict=True), 1
+        ):
             contents = contents_of(file_set, settings)
             if first is None:
                 first = file_set, contents.describe()
                 self._lay_out(contents)
+                own = contents.arrays.get(DOC)
+                self._shifts_docs = len(sources) > 1 and own is not None and own.dtype.kind in "iu"
             _check_alike(file_set, contents.describe(), *first)
             lengths.append(_kept_in_spans(contents))
             counts.append(int(lengths[-1].sum()))
             sequences.append(len(lengths[-1]))
             self.masked += math.prod(contents.lead) - counts[-1]
-            self.findings.add(contents)
+            self.findings.add(contents, sources[owner])
             self.labels.add(contents)
+            if self._shifts_docs:
+                docs[owner] = widened(docs[owner], whole(contents.arrays[DOC]))
             stamp.update(_stamp(file_set))
             progress(done, len(self._file_sets))
         self.count = sum(counts)
@@ -68,6 +78,13 @@ class InputRows:
         """Changes when any file does."""
         self._set_rows, self._set_spans = np.cumsum(counts), np.cumsum(sequences)
         self._span_rows = np.cumsum(np.concatenate([[0], *lengths]), dtype=np.int64)
+        firsts = np.cumsum([0, *(len(source.file_sets) for source in sources)])
+        self.counts: list[int] = np.diff(self._set_rows[firsts]).tolist()
+        """The rows of each source."""
+        self.offsets: list[int] = list(doc_offsets(docs))
+        """What each source's `doc` has over the number that it would have alone."""
+        if self.count and self._has_sequences and DOC not in self.names:
+            self.offsets = self._set_spans[firsts[:-1]].tolist()
 
     @property
     def item_ends(self) -> Ids | None:
@@ -129,9 +146,11 @@ class InputRows:
         places = _span_starts(contents, docs - self._set_spans[file_set]) + within
         at = np.unravel_index(places, contents.lead)
         rows = {ours: _native(rows_at(contents.arrays[n], at)) for n, ours in self.names.items()}
+        if self._shifts_docs:
+            rows[DOC] = rows[DOC].astype(np.int64) + self.offsets[self._owners[file_set]]
         derived = {n: _norms(name, rows[name]) for n, name in self._norms.items() if n not in rows}
         if contents.has_sequences:
-            derived |= {"doc": docs, "position": positions.astype(np.int32)}
+            derived |= {DOC: docs, "position": positions.astype(np.int32)}
         # A column of the source's own wins over a derived one of the same name.
         return rows | {name: values for name, values in derived.items() if name not in rows}
 

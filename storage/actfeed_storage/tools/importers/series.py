@@ -54,12 +54,17 @@ def _by_number(files: Sequence[Path]) -> list[dict[str, Path]]:
     return [runs[numbers] for numbers in sorted(runs)]
 
 
+def different_hooks(paths: Sequence[Path]) -> str:
+    """Two of the names, if they differ in a layer or in a word such as `mlp`."""
+    names = {path: path.name if path.is_dir() else path.stem for path in reversed(paths)}
+    return _examples({tuple(_HOOK.findall(name.lower())): path for path, name in names.items()})
+
+
 def _doubts(files: Sequence[Path]) -> list[str]:
     remedy = "pass {} to join them all, {} for an array for each name, or {} for one a file".format(
         *(option(f'join="{join.value}"') for join in Join)
     )
-    hooks = _examples({tuple(_HOOK.findall(path.stem.lower())): path for path in reversed(files)})
-    if hooks:
+    if hooks := different_hooks(files):
         raise InvalidArgumentError(
             f"the files in {files[0].parent} seem to hold different hooks, as {hooks} do; {remedy}"
         )

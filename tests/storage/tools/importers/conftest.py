@@ -27,12 +27,12 @@ def notes():
 
 @pytest.fixture
 def imported(tmp_path, notes):
-    """Imports a path, and gives the store's arrays with its item ends under `None`."""
+    """Imports paths, and gives the store's arrays with its item ends under `None`."""
 
-    def run(path, *, overwrite=False, **settings):
+    def run(*paths, overwrite=False, **settings):
         options = WriteOptions(chunk_rows=4, shard_rows=32)
         task = Task(tmp_path / "out.zarr", options, overwrite, note=notes.append)
-        import_store(str(path), task, load_torch_file, Settings(**settings))
+        import_store(list(map(str, paths)), task, load_torch_file, Settings(**settings))
         store = open_store(task.root)
         arrays = {name: store.reader(name).read_rows(0, store.rows) for name in store.arrays}
         return arrays | {None: store.item_ends(store.items).tolist() if store.items else []}

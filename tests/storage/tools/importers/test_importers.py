@@ -507,7 +507,7 @@ def test_a_finite_row_gets_an_infinite_norm_only_with_a_warning(source, tmp_path
     np.save(source / "a.npy", np.array([[value] * 4, [1] * 4], dtype))
     task = Task(tmp_path / "out.zarr", WriteOptions(allow_nonfinite=True))
     with pytest.warns(ActfeedWarning, match="finite, but its norm overflows"):
-        import_store(str(source), task, load_torch_file, Settings())
+        import_store([str(source)], task, load_torch_file, Settings())
     assert open_store(task.root).reader("norm").read_rows(0, 2).tolist() == [np.inf, 2]
 
 

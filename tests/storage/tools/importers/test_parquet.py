@@ -74,7 +74,7 @@ def test_sequences_may_differ_in_length(source, imported, masked, layers):
 
 def test_rows_can_be_read_in_any_order_as_ranks_and_reruns_do(source):
     path = write(source / "a.parquet", x=values(12, 4).tolist())
-    rows = InputRows(parquet.find(path, [path], None), Settings(), lambda done, total: None)
+    rows = InputRows([parquet.find(path, [path], None)], Settings(), lambda done, total: None)
     for start, stop in ((9, 12), (8, 9), (5, 7), (4, 5), (0, 12)):
         got = np.concatenate([piece["x"] for piece in rows.read(start, stop)])
         np.testing.assert_array_equal(got, rows_for(range(start, stop), 4))
