@@ -146,7 +146,7 @@ class Labels:
         if not found or isinstance(found[0], Named):
             return _CODES
         numbers = (label.dtype.name for label in found if not isinstance(label, Named))
-        return max(numbers, key=_NUMBERS.index)
+        return _NUMBERS[max(map(_NUMBERS.index, numbers))]
 
     def _coded(self, where: str, name: str, label: Label) -> Array:
         dtype = self.dtypes[name]

@@ -74,5 +74,5 @@ def _fetched(corpus: Corpus, numbers: Ids) -> Iterator[Numbered]:
             offsets[place] = file.tell()
             spool(file, document)
         for number, offset in zip(numbers, offsets, strict=True):
-            file.seek(offset)
+            file.seek(int(offset))
             yield int(number), pickle.load(file)
