@@ -68,6 +68,7 @@ WRITERS = {
     "c.csv.gz": FRAME.to_csv,
     "semicolons.csv": lambda path: FRAME.to_csv(path, sep=";"),
     "c.tsv": lambda path: FRAME.to_csv(path, sep="\t"),
+    "commas.tsv": FRAME.to_csv,
     "records.json": lambda path: FRAME.to_json(path, orient="records"),
     "lines.json": lambda path: FRAME.to_json(path, orient="records", lines=True),
     "strings.json": lambda path: path.write_text(json.dumps(TEXTS)),
@@ -119,6 +120,25 @@ def test_cells_stay_text_unless_they_are_ids_or_other_fields(tmp_path):
     assert [document.fields["x"] for document in read(tmp_path, others=["x"])] == others
 
 
+@pytest.mark.parametrize("title", ["sep=,", "Report,\n,", "# By: a, b\n\n# On: c", ",Values"])
+def test_a_title_above_the_header_is_skipped_with_a_warning(tmp_path, title):
+    (tmp_path / "c.csv").write_text("\n".join([title, *LINES["csv"]]), "utf-8")
+    with pytest.warns(ActfeedWarning, match="the lines above it are skipped"):
+        assert contents(read(tmp_path)) == TEXTS
+
+
+@pytest.mark.parametrize("table", ["body,kind\nw5,text\nw6,code", ",body\n0,text\n1,w6"])
+def test_a_row_is_not_taken_for_the_header(tmp_path, table):
+    (tmp_path / "c.csv").write_text(table)
+    with pytest.raises(actfeed.Error, match=r"no field 'text'.*'body'"):
+        list(read(tmp_path))
+
+
+def test_a_tsv_of_one_column_keeps_its_commas(tmp_path):
+    (tmp_path / "c.tsv").write_text("text\nw5, w6\n")
+    assert contents(read(tmp_path)) == ["w5, w6"]
+
+
 def test_a_json_file_of_one_list_of_ids_is_one_document(tmp_path):
     (tmp_path / "c.json").write_text("[5, 6]")
     assert contents(read(tmp_path)) == [[5, 6]]
@@ -153,6 +173,7 @@ def test_a_downloaded_dataset_is_read_past_its_metadata(check, tmp_path):
         ({"train-0.txt": "w5", "test-0.txt": "w6"}, "splits 'test', 'train'"),
         ({"c.data": '{"text": "w5"}'}, "read as plain text"),
         ({"c.tsv": 'id\ttext\n1\t"w5\n2\tw6\n'}, "starts with a quote"),
+        ({"c.csv": "id, text\n1, w5\n"}, "a space after each ','"),
     ],
 )
 def test_a_corpus_that_is_probably_not_what_was_meant_is_noted(tmp_path, files, message):

@@ -1,10 +1,12 @@
 """Reads CSV, Parquet and Arrow files with pyarrow, a batch of rows at a time."""
 
-import io
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from csv import Error as CsvError
+from csv import reader as csv_reader
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from actfeed._core.arguments import warn
 from actfeed._harvest.corpus.lines import open_bytes, read_lines
@@ -15,6 +17,7 @@ from actfeed_storage.base.extras import import_extra
 from actfeed_storage.tools.importers.arrow import arrow_batches
 
 _CSV_BLOCK_BYTES = 16 << 20  # pyarrow cannot read a row that is longer than its block.
+_MOST_TITLE_LINES = 10
 
 
 def row_of(batch: Any, row: int) -> dict[str, Any]:
@@ -45,23 +48,20 @@ def read_csv(
     arrow, csv, compute = (
         import_extra(f"pyarrow{module}", "datasets") for module in ("", ".csv", ".compute")
     )
-    number, header = next(read_lines(path, given, used), (0, ""))
-    if not header:
+    header = _find_header(path, read_lines(path, given, used), choose, tabs)
+    if header is None:
         return
-    # Where a comma is the decimal mark, spreadsheets separate with semicolons.
-    delimiter = "\t" if tabs else max(",;\t|", key=header.count)
+    number, delimiter, names = header
     parsing = csv.ParseOptions(
         delimiter=delimiter,
         newlines_in_values=True,
         invalid_row_handler=lambda row: "error" if row.text.strip().strip("\x1a") else "skip",
     )
     remedy = (
-        "give each row the cells that the first line names, and quote those that hold a "
+        "give each row the cells that the header names, and quote those that hold a "
         f"{delimiter!r}; name an encoding other than UTF-8 with {option('encoding=')}"
     )
     with _reading(path, "a table", remedy), open_bytes(path, given, used) as (binary, encoding):
-        names = csv.read_csv(io.BytesIO(f"{header}\n".encode()), parse_options=parsing).column_names
-        names = [name.strip() for name in names]
         wanted = choose(names, str(path))
         if twice := [name for name in wanted if names.count(name) > 1]:
             raise InvalidArgumentError(f"{path} has two columns named {twice[0]!r}; rename one")
@@ -88,6 +88,50 @@ def read_csv(
                     "rows; if the file's quotes are plain text, convert it to .jsonl"
                 )
             yield batch
+
+
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+
+
+def _find_header(
+    path: Path, lines: Iterator[tuple[int, str]], choose: Choose, tabs: bool
+) -> _Header | None:
+    """The first line, unless that is a title or a comment and a later one names the field."""
+    first = None
+    for number, line in itertools.islice(lines, _MOST_TITLE_LINES + 1):
+        # Where a comma is the decimal mark, spreadsheets separate with semicolons.
+        delimiter = "\t" if tabs and "\t" in line else max(",;\t|", key=line.count)
+        try:
+            cells = next(csv_reader([line], delimiter=delimiter))
+        except CsvError:  # A cell too long to be a name.
+            cells = [line[:80]]
+        header = _Header(number, delimiter, [cell.strip() for cell in cells])
+        if tabs and len(cells) == 1:
+            header = header._replace(delimiter="\t")
+        first = first or header
+        named = [name for name in header.names if name]
+        # A row of data can hold a field's name too, but seldom without a number beside it.
+        could_be = header is first or (len(named) > 1 and not any(map(str.isdigit, named)))
+        if could_be and _has_field(header.names, choose):
+            if header is not first:
+                warn(f"the header of {path} is on line {number}; the lines above it are skipped")
+            if cells[1:] and all(cell.startswith(" ") for cell in cells[1:]):
+                warn(f"{path} has a space after each {delimiter!r}, which stays part of the text")
+            return header
+        if len(named) > 1 and not line.startswith("#"):
+            break
+    return first
+
+
+def _has_field(names: list[str], choose: Choose) -> bool:
+    try:
+        choose(names, "")
+    except InvalidArgumentError:
+        return False
+    return True
 
 
 @contextmanager
