@@ -1,4 +1,4 @@
-"""Runs the manual's `actfeed harvest` commands."""
+"""Runs the manual's commands."""
 
 import contextlib
 import re
@@ -10,11 +10,11 @@ from tests.docs import ROOT
 from tests.support import run_cli
 
 
-def recipes(page):
-    """The arguments of each `actfeed harvest` command in a page's `sh` blocks."""
+def recipes(page, command="harvest"):
+    """The arguments of each such `actfeed` command in a page's `sh` blocks."""
     blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S)
     lines = "".join(blocks).replace("\\\n", " ").splitlines()
-    return [shlex.split(line)[1:] for line in lines if line.startswith("actfeed harvest ")]
+    return [shlex.split(line)[1:] for line in lines if line.startswith(f"actfeed {command} ")]
 
 
 def run_recipe(page, output, folder):

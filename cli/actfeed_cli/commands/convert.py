@@ -52,7 +52,7 @@ def command(
     allow_nonfinite: options.AllowNonfinite = False,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Copy a store: rechunk, recompress, cast, quantise, choose rows or shuffle.
+    """Copy stores: rechunk, recompress, cast, quantise, choose rows, shuffle or join.
 
     Run the same command again to resume. Under torchrun the ranks share the work.
     """
