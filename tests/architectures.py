@@ -14,11 +14,12 @@ _SIZES = {
     "pad_token_id": 0,
 }
 _GATED = {"intermediate_size": 24, "num_key_value_heads": 2, "rms_norm_eps": 0.01}
+_NEOX = {"intermediate_size": 24, "rotary_pct": 0.5}
 _GEMMA = {**_GATED, "head_dim": 8}
 ARCHITECTURES = {
-    "gpt2": ("gpt2", {"layer_norm_epsilon": 0.01}),
-    "neox": ("gpt_neox", {"intermediate_size": 24}),
-    "neox-serial": ("gpt_neox", {"intermediate_size": 24, "use_parallel_residual": False}),
+    "gpt2": ("gpt2", {"layer_norm_epsilon": 0.01, "n_ctx": 32}),
+    "neox": ("gpt_neox", _NEOX),
+    "neox-serial": ("gpt_neox", {**_NEOX, "use_parallel_residual": False}),
     "llama": ("llama", _GATED),
     "mistral": ("mistral", _GATED),
     "qwen2": ("qwen2", _GATED),

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from actfeed_proto.errors import NotFoundError
+from actfeed_proto.errors import Error, NotFoundError
 from actfeed_proto.spelling import option
 from actfeed_storage.base.dtypes import Ids
 from actfeed_storage.base.extras import import_extra
@@ -46,7 +46,9 @@ def disputed_ids(maker: Any, reader: Any) -> Ids:
 def loading(kind: str, name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, ImportError) as error:
+    except Error:
+        raise
+    except Exception as error:  # Each file has a parser, with errors of its own.
         # transformers names its own argument, which is a flag in a command.
         cause = str(error).replace("trust_remote_code=True", option("trust_remote_code=True"))
         raise NotFoundError(

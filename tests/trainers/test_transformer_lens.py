@@ -33,6 +33,7 @@ GEMMA_SIZES = {
     "d_vocab": 50,
     "eps": 0.01,
     "rotary_dim": 8,
+    "act_fn": "gelu_pytorch_tanh",
 }
 CENTRED = {"hook_resid_pre", "hook_resid_mid", "hook_resid_post", "hook_mlp_in"}
 CENTRED |= {"hook_attn_out", "hook_mlp_out"}

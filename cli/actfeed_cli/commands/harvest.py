@@ -77,6 +77,10 @@ def command(
     batch_size: Annotated[int, Option(help="Sequences in a forward pass.")] = 16,
     max_rows: Annotated[int | None, Option(help="Stop after this many rows.")] = None,
     device: Annotated[str | None, Option(help="Default: this rank's GPU, else the CPU.")] = None,
+    device_map: Annotated[
+        str | None,
+        Option(metavar="auto", help="Spread a model that is too large for one GPU over several."),
+    ] = None,
     revision: Annotated[str | None, Option(help="The model's branch, tag or commit.")] = None,
     model_dtype: Annotated[
         str | None, Option(help="The type to compute in. Default: the checkpoint's.")
@@ -151,6 +155,7 @@ def command(
             batch_size=batch_size,
             max_rows=max_rows,
             device=device,
+            device_map=device_map,
             revision=revision,
             model_dtype=model_dtype,
             trust_remote_code=trust_remote_code,

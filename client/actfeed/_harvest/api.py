@@ -58,6 +58,7 @@ def harvest(
     batch_size: int = DEFAULT_BATCH_SIZE,
     max_rows: int | None = None,
     device: torch.device | str | None = None,
+    device_map: str | Mapping[str, Any] | None = None,
     revision: str | None = None,
     model_dtype: object = None,
     trust_remote_code: bool = False,
@@ -100,6 +101,7 @@ def harvest(
         max_rows: Stop after this many rows.
         device: Move the model there. "cuda" is this rank's GPU. So is "auto", a named model's
             default, if there is one.
+        device_map: Spread a named model over this rank's GPUs, as `from_pretrained` does.
         revision: The branch, tag or commit of a model on the hub. For a module it is recorded.
         model_dtype: The type in which a named model computes. Default: that of its checkpoint.
         trust_remote_code: Let a named model run code from its repository.
@@ -153,7 +155,9 @@ def harvest(
             no_effect(name, "samples go to the model as they are")
         tokenizer = None
 
-    loading = Loading(model, tokenizer, device, revision, model_dtype, trust_remote_code)
+    loading = Loading(
+        model, tokenizer, device, revision, model_dtype, trust_remote_code, device_map
+    )
     loaded = loading.load_model()
     module, team = loaded.value, current_team()
     chosen = resolve_hooks(module, hooks)

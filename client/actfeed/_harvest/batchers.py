@@ -2,15 +2,18 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from actfeed._harvest.axes import TextAxes, Values, find_text_axes
+from actfeed._harvest.failures import blaming
 from actfeed._harvest.hooks import Hook, ToRows, capture, copied
-from actfeed._harvest.models import input_device
+from actfeed._harvest.models import entry, input_device
 from actfeed._harvest.sequences import Sequences
+from actfeed_proto.spelling import option
 from actfeed_storage.base.dtypes import Array, Ids
 
 _SURE_SIZE = 3  # A trial with more sequences, or longer ones, tells no more about the axes.
@@ -34,7 +37,8 @@ class TextBatcher:
         self._model, self._hooks, self._special = model, hooks, special
         self._device = input_device(model)
         # Wrappers such as torch.compile's hide the signature, but pass on the configuration.
-        accepted = inspect.signature(model.forward).parameters
+        self._call = entry(model, "text")
+        accepted = inspect.signature(getattr(self._call, "forward", self._call)).parameters
         self._masks = "attention_mask" in accepted or hasattr(model, "name_or_path")
         self._options = {"use_cache": False} if "use_cache" in accepted else {}
         self._batch_size = batch_size
@@ -54,13 +58,28 @@ class TextBatcher:
         """Find the hooks' axes, or find them again if these sequences allow a surer trial."""
         lengths = np.concatenate([self._tried, sequences.lengths])
         if not self._axes or _variety(lengths) != _variety(self._tried):
-            found = find_text_axes(
-                self._hooks, self._trial, sequences.tokens, lengths, self._batch_size
-            )
+            with self._blaming(sequences, [int(sequences.lengths.argmax())]):
+                found = find_text_axes(
+                    self._hooks, self._trial, sequences.tokens, lengths, self._batch_size
+                )
             self._axes, self._tried = found, lengths
 
     def run(self, sequences: Sequences) -> Batch:
         self.try_out(sequences)
+        with self._blaming(sequences, range(len(sequences.lengths))):
+            return self._run(sequences)
+
+    def _blaming(self, sequences: Sequences, some: Sequence[int]) -> AbstractContextManager[None]:
+        def alone(number: int) -> Values:
+            return self._trial(sequences.tokens[None, sequences.span(number, number + 1)])
+
+        def name(number: int) -> str:
+            return f"{sequences.lengths[number]:,} tokens of {sequences.where(number)}"
+
+        remedy = f"if those are too many for it, lower {option('context')}"
+        return blaming(some, alone, name, remedy)
+
+    def _run(self, sequences: Sequences) -> Batch:
         row, tokens, lengths = sequences.row, sequences.tokens, sequences.lengths
         columns = sequences.columns(self._special)
         kept = np.ones(len(tokens), bool) if sequences.kept is None else sequences.kept
@@ -93,7 +112,7 @@ class TextBatcher:
     def _capture(self, padded: Array, real: Array, to_rows: ToRows) -> Values:
         ids, mask = self._on_device(padded), self._on_device(real)
         options = {**self._options, "attention_mask": mask} if self._masks else self._options
-        return capture(self._model, self._hooks, lambda: self._model(ids, **options), to_rows)
+        return capture(self._model, self._hooks, lambda: self._call(ids, **options), to_rows)
 
     def _on_device(self, values: Array) -> torch.Tensor:
         return torch.from_numpy(values).to(self._device, torch.int64, non_blocking=True)

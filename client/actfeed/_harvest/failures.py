@@ -37,16 +37,18 @@ def blaming(
         yield
     except ModelFailure as failure:
         cause = failure.__cause__ or failure
-        where = " to ".join(dict.fromkeys([name(inputs[0]), name(inputs[-1])]))
+        where = f"the batch that has {name(inputs[0])}"
         if isinstance(cause, torch.OutOfMemoryError | MemoryError):
-            remedy = f"lower {option('batch_size')}, or spread it with {option('device_map')}"
+            remedy = (
+                f"lower {option('batch_size')}, or spread the model with {option('device_map')}"
+            )
         elif "device-side assert" in str(cause):
             # Every later call fails too, so the inputs cannot be tried one by one.
             remedy = f"to see which input and why, run it with {option('device=cpu')}"
         elif found := _first_failure(inputs, alone):
             where, cause = name(found[0]), found[1]
         else:
-            remedy = f"it takes each of them alone, so try {option('batch_size=1')}"
+            remedy = f"it takes each input alone, so try {option('batch_size=1')}"
         raise InvalidArgumentError(
             f"the model fails on {where} ({brief(cause)}); {remedy}"
         ) from cause

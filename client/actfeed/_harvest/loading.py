@@ -10,8 +10,10 @@ import torch
 
 from actfeed._core.arguments import no_effect, warn
 from actfeed._harvest import models
+from actfeed._harvest.failures import brief
 from actfeed._hub import load_tokenizer
-from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.errors import InvalidArgumentError, NotFoundError
+from actfeed_proto.spelling import option
 from actfeed_storage.base.dtypes import float_name
 
 
@@ -19,6 +21,8 @@ class Loaded(NamedTuple):
     value: Any
     commit: str | None
     """Only what is loaded here is known to be at the commit that the hub's cache points to."""
+    fault: NotFoundError | None = None
+    """Why there is no `value`, which only matters once one is needed."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Loading:
     revision: str | None
     model_dtype: object
     trust_remote_code: bool
+    device_map: Any = None
 
     @property
     def name(self) -> str | None:
@@ -44,9 +49,17 @@ class Loading:
                 raise InvalidArgumentError(
                     "model_dtype is for a model given by name; cast the module"
                 )
+            if self.device_map is not None:
+                raise InvalidArgumentError(
+                    "device_map is for a model given by name; pass it to from_pretrained"
+                )
             return Loaded(self.model, self.revision)
+        if self.device_map is not None and self.device is not None:
+            raise InvalidArgumentError(f"give either {option('device')} or {option('device_map')}")
         dtype = None if self.model_dtype is None else float_name(self.model_dtype, "model_dtype")
-        model = models.load_model(name, self.revision, dtype, self.trust_remote_code)
+        model = models.load_model(
+            name, self.revision, dtype, self.trust_remote_code, self.device_map
+        )
         return Loaded(model, models.cached_commit(name, self.revision))
 
     def load_tokenizer(self) -> Loaded:
@@ -56,13 +69,23 @@ class Loading:
         if not isinstance(tokenizer, str | os.PathLike):
             return Loaded(tokenizer, None)
         name = os.fspath(tokenizer)
-        tokenizer = load_tokenizer(name, revision, self.trust_remote_code)
+        try:
+            tokenizer = load_tokenizer(name, revision, self.trust_remote_code)
+        except NotFoundError as error:
+            if not own:
+                raise
+            if models.loaded_file(name, revision, "tokenizer_config.json", "tokenizer.json"):
+                warn(
+                    f"the model's tokenizer cannot be loaded ({brief(error.__cause__ or error)}), "
+                    "so only token ids can be read, and its configuration says which are special"
+                )
+            return Loaded(None, None, error)
         return Loaded(tokenizer, models.cached_commit(name, revision))
 
     @contextmanager
     def running(self, model: torch.nn.Module) -> Iterator[None]:
         """Places the model and turns dropout off. Each module is left in the mode that it had."""
-        if self.device is not None or self.name is not None:
+        if self.device is not None or (self.name is not None and self.device_map is None):
             models.place(model, "auto" if self.device is None else self.device)
         device = models.input_device(model)
         modes = [(module, module.training) for module in model.modules()]

@@ -4,10 +4,15 @@ import hashlib
 import itertools
 import json
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import psutil
+
+from actfeed._core.arguments import warn
 from actfeed._core.arrays import to_numpy
+from actfeed._harvest.failures import brief
 from actfeed._hub import loading
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
@@ -21,7 +26,11 @@ _SAMPLED_WEIGHTS = 4096
 
 
 def load_model(
-    name: str, revision: str | None, dtype: str | None, trust_remote_code: bool
+    name: str,
+    revision: str | None,
+    dtype: str | None,
+    trust_remote_code: bool,
+    device_map: Any = None,
 ) -> "torch.nn.Module":
     """The model in the class that it was saved from, so that modules have their usual names."""
     import torch
@@ -30,7 +39,10 @@ def load_model(
     options = {"revision": revision, "trust_remote_code": trust_remote_code}
     precision = "auto" if dtype is None else getattr(torch, float_name(dtype))
     version = tuple(map(int, transformers.__version__.split(".")[:2]))
-    typed = {"dtype" if version >= (4, 56) else "torch_dtype": precision}
+    weights = {"dtype" if version >= (4, 56) else "torch_dtype": precision}
+    if device_map is not None:
+        import_extra("accelerate", "harvest")
+        weights |= {"device_map": device_map, "max_memory": _own_memory()}
     with loading("model", name), torch.device("cpu"):  # Not torch's default device.
         config = transformers.AutoConfig.from_pretrained(name, **options)
         saved_as = (config.architectures or ["AutoModel"])[0]
@@ -38,8 +50,50 @@ def load_model(
             autos = (auto for auto, code in remote.items() if str(code).endswith(f".{saved_as}"))
             saved_as = next(autos, saved_as)
         loader = getattr(transformers, saved_as, transformers.AutoModel)
-        model: torch.nn.Module = loader.from_pretrained(name, **options, **typed)
+        try:
+            model: torch.nn.Module = loader.from_pretrained(name, **options, **weights)
+        except ImportError as error:
+            if (text := config.get_text_config()) is config:
+                raise
+            # Another tower needs a package, as Gemma 3n's for images needs timm.
+            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+                name, config=text, output_loading_info=True, **options, **weights
+            )
+            if report["missing_keys"]:
+                raise
+            warn(
+                f"only the text tower of {name!r} is loaded, as a {type(model).__name__}, with "
+                f"that class's names for its modules; the rest cannot be ({brief(error)})"
+            )
     return model
+
+
+def _own_memory() -> dict[int | str, int] | None:
+    """The room that this rank has on each device, if it shares its host's GPUs with others."""
+    import torch
+
+    from actfeed._torch.ranks import local_rank, local_ranks
+
+    gpus, ranks = torch.cuda.device_count(), local_ranks()
+    if not gpus or ranks == 1:
+        return None
+    if gpus < ranks:
+        raise InvalidArgumentError(
+            f"{option('device_map')} gives each rank GPUs of its own, but this host has {ranks} "
+            f"ranks and {gpus} GPUs; start fewer ranks"
+        )
+    own = range(gpus)[gpus // ranks * local_rank() :][: gpus // ranks]
+    return {
+        **{gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in own},
+        "cpu": psutil.virtual_memory().available // ranks,
+    }
+
+
+def entry(model: Any, medium: str) -> Callable[..., object]:
+    """What to call with only "text", an "image" or "audio". CLIP's `forward` needs two of them."""
+    call: Callable[..., object] = model
+    is_known = type(model).__module__.startswith("transformers.")
+    return getattr(model, f"get_{medium}_features", call) if is_known else call
 
 
 def chosen_device(device: Any) -> Any:
@@ -82,11 +136,17 @@ def cached_commit(name: str, revision: str | None) -> str | None:
     """The commit that `revision` stood for when `name` was last loaded from the hub."""
     if os.path.exists(name):
         return None
+    file = loaded_file(name, revision, "config.json", "tokenizer_config.json")
+    return file.parent.name if file else revision
+
+
+def loaded_file(name: str, revision: str | None, *files: str) -> Path | None:
+    """The first of these that a folder has, or that has been fetched from a repository."""
+    if os.path.exists(name):
+        return next(filter(Path.is_file, (Path(name, file) for file in files)), None)
     hub = import_extra("huggingface_hub", "harvest")
-    for file in ("config.json", "tokenizer_config.json"):
-        if isinstance(cached := hub.try_to_load_from_cache(name, file, revision=revision), str):
-            return Path(cached).parent.name
-    return revision
+    cached = (hub.try_to_load_from_cache(name, file, revision=revision) for file in files)
+    return next((Path(file) for file in cached if isinstance(file, str)), None)
 
 
 def fingerprint(model: "torch.nn.Module") -> str:
@@ -99,7 +159,7 @@ def fingerprint(model: "torch.nn.Module") -> str:
     config: dict[str, Any] = getattr(getattr(model, "config", None), "to_dict", dict)()
     kept = {k: v for k, v in config.items() if k[0] != "_" and k != "transformers_version"}
     digest = hashlib.sha256(json.dumps(kept, default=lambda value: type(value).__name__).encode())
-    for name, weight in model.state_dict().items():
+    for name, weight in _weights(model):
         if not hasattr(weight, "is_meta"):
             continue
         digest.update(f"{name} {weight.dtype} {list(weight.shape)}".encode())
@@ -108,6 +168,17 @@ def fingerprint(model: "torch.nn.Module") -> str:
             # An odd step does not fall on one column of a matrix whose width is a power of two.
             digest.update(raw_bytes(weight, name, weight.numel() // _SAMPLED_WEIGHTS | 1))
     return digest.hexdigest()[:32]
+
+
+def _weights(model: "torch.nn.Module") -> Iterator[tuple[str, Any]]:
+    """Those that a device map has left in memory or on disk are read from there."""
+    for name, weight in model.state_dict().items():
+        if getattr(weight, "is_meta", False):
+            owner, _, own_name = name.rpartition(".")
+            hook = getattr(model.get_submodule(owner), "_hf_hook", None)
+            if (offloaded := getattr(hook, "weights_map", None)) is not None:
+                weight = offloaded[own_name].to(weight.dtype)
+        yield name, weight
 
 
 def raw_bytes(tensor: "torch.Tensor", what: str, step: int = 1) -> bytes:

@@ -26,6 +26,8 @@ class Sequences(NamedTuple):
     """Further columns, with a value for each token."""
     kept: Array | None = None
     """Whether each token is stored, if a filter decides that."""
+    cuts: Sequence[Cut] = ()
+    """What they were made from, unless they were read from a store."""
 
     @classmethod
     def of(cls, row: int, cuts: Sequence[Cut]) -> "Sequences":
@@ -41,11 +43,24 @@ class Sequences(NamedTuple):
                 name: np.concatenate([piece.labels(name) for piece in pieces])
                 for name in pieces[0].document.labels
             },
+            cuts=cuts,
         )
 
     @property
     def rows(self) -> int:
         return len(self.tokens) if self.kept is None else int(self.kept.sum())
+
+    def where(self, number: int) -> str:
+        """Names the documents in one of the sequences, for an error."""
+        if self.cuts:
+            names = [piece.document.where for piece in self.cuts[number].pieces]
+        else:
+            names = [f"document {doc}" for doc in self.docs[self.span(number, number + 1)]]
+        return " to ".join(dict.fromkeys([names[0], names[-1]]))
+
+    def span(self, first: int, stop: int) -> slice:
+        """Where the tokens of these sequences lie."""
+        return slice(int(self.lengths[:first].sum()), int(self.lengths[:stop].sum()))
 
     def columns(self, special: Sequence[int] | None = None) -> dict[str, Array]:
         """Those of the stored rows. There is a "special" column if those tokens are given."""

@@ -57,7 +57,7 @@ class TextInputs:
         fields = settings.kept_fields.values()
         others = [name for field in fields for name in (field, field.partition(".")[0])]
         self._corpus = Corpus(records, settings.field, others)
-        self._encoder = Encoder(model, tokenizer.value, settings)
+        self._encoder = Encoder(model, tokenizer.value, settings, tokenizer.fault)
         self._recording: Recording | None = None
         self._chooser: Chooser | None = None
 
@@ -90,7 +90,7 @@ class TextInputs:
 
     @property
     def provenance(self) -> dict[str, Any]:
-        tokenizer, commit = self._tokenizer
+        tokenizer, commit, _ = self._tokenizer
         facts = {
             "tokenizer": origin(tokenizer),
             "tokenizer_revision": commit,

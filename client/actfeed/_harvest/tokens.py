@@ -38,8 +38,11 @@ class Encoder:
         makers: The tokenizers that made the ids so far. None stands for the model's own.
     """
 
-    def __init__(self, model: Any, tokenizer: Any, settings: Settings) -> None:
-        self._tokenizer, self._settings = tokenizer, settings
+    def __init__(
+        self, model: Any, tokenizer: Any, settings: Settings, unloaded: Error | None = None
+    ) -> None:
+        """`unloaded` says why there is no tokenizer, if one was looked for."""
+        self._tokenizer, self._settings, self._unloaded = tokenizer, settings, unloaded
         self.template = ChatTemplate(tokenizer)
         self._own_name = origin(model if tokenizer is None else tokenizer)
         self.makers: set[str | None] = set()
@@ -163,7 +166,7 @@ class Encoder:
     def _encoded(self, documents: Sequence[Document]) -> Iterator[tuple[Array, Named | None]]:
         """Each one's ids, and a chat's roles. The tokenizer gets many at once, for its threads."""
         if self._tokenizer is None and any(isinstance(d.content, str | list) for d in documents):
-            raise InvalidArgumentError(
+            raise self._unloaded or InvalidArgumentError(
                 "the documents are text, and there is no tokenizer; "
                 f"pass {option('tokenizer=')}, or give token ids"
             )
