@@ -29,3 +29,10 @@ def test_aligned_stores_and_mixtures_list_their_members(daemon):
         assert repr(aligned) == f"<Aligned a={each}, b={each}, {end}"
     with actfeed.Mixture(["acts"] * 2, weights=[3, 1], **options) as mixture:
         assert repr(mixture) == f"<Mixture 30 of {each} + 10 of {each}, {end}"
+
+
+def test_a_writer_says_how_far_it_is(tmp_path):
+    with actfeed.Writer(tmp_path) as writer:
+        writer.append({"token": range(1200)})
+        assert repr(writer) == f"<Writer of '{tmp_path}': 1,200 rows, open>"
+    assert repr(writer) == f"<Writer of '{tmp_path}': 1,200 rows, closed>"
