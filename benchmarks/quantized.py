@@ -28,8 +28,8 @@ from tests.slow_s3 import SlowS3
 _SIZES = {8: 0.55, 6: 0.43, 4: 0.30}
 _LOSSES = {8: 1e-4, 6: 1e-3, 4: 2e-2}
 _HOOKS = {
-    "distilbert/distilgpt2": "transformer.h.2",
-    "HuggingFaceTB/SmolLM2-135M-Instruct": "model.layers.14",
+    "distilbert/distilgpt2": ("transformer.h.2", "float16"),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ("model.layers.14", "bfloat16"),
 }
 _REAL_ROWS = 16_384
 _SLOW_ROWS = 400_000
@@ -58,10 +58,12 @@ def size() -> Iterator[Result]:
 
 
 def loss() -> Iterator[Result]:
-    for model, hook in _HOOKS.items():
+    for model, (hook, dtype) in _HOOKS.items():
         path = DATA / f"{Path(model).name}-{_REAL_ROWS}.zarr"
         options = {"documents": documents(), "context": 128, "max_rows": _REAL_ROWS}
-        actfeed.harvest(model, path, hooks=f"x={hook}", **options)
+        actfeed.harvest(
+            model, path, hooks=f"x={hook}", model_dtype="float32", dtype=dtype, **options
+        )
         rows, position = (_read(path, name) for name in ("x", "position"))
         exact = rows[position > 0].astype(np.float64)
         for bits, target in _LOSSES.items():
