@@ -37,13 +37,15 @@ start_on() {
     CUDA_VISIBLE_DEVICES=${own// /,} torchrun --standalone --nproc-per-node "$2" "${@:3}" &
 }
 
+# A harvest waits for its last follower to come back, so it is stopped when training ends. And
+# without cgroups, Slurm loses track of whatever outlives this script.
+trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT
 start_on 0 "$split" --no-python -- actfeed harvest "$@" -o "$store" --keep "${KEEP:-200GiB}"
-harvest=$!
-# A harvest waits for its last follower to come back, so it is stopped when training ends.
-trap 'kill "$harvest" 2>/dev/null || true' EXIT
 start_on "$split" $((${#gpus[@]} - split)) -- examples/train_ddp.py "$store" "$checkpoints" \
     --follow --timeout 1800 --where "position > 0" "${train_options[@]}"
+training=$!
 
 # Slurm requeues a preempted job by itself, but not one that runs out of time.
 trap 'scontrol requeue "$SLURM_JOB_ID"' USR1
-wait $!
+wait -n # If either side fails, so does the job.
+wait "$training"

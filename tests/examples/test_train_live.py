@@ -53,3 +53,18 @@ def test_the_slurm_script_splits_the_gpus_and_ends_with_the_training(inputs, tmp
     assert {"on 4,5", "on 7"} < set(out.splitlines())
     assert "saved step 40" in out
     assert open_store(store).manifest.dropped
+
+
+@pytest.mark.parametrize(
+    ("harvest", "training", "status"),
+    [("exit 3", "exec sleep 600", 3), ("exec sleep 600", "exit 4", 4), ("", "sleep .2; exit 5", 5)],
+)
+def test_the_slurm_script_stops_both_sides_if_one_fails(tmp_path, harvest, training, status):
+    sides = f"*harvest*) {harvest};; *) {training};;"
+    (tmp_path / "torchrun").write_text(f'#!/bin/sh\ncase "$*" in {sides} esac\n')
+    (tmp_path / "torchrun").chmod(0o755)
+    variables = {"PATH": f"{tmp_path}{os.pathsep}{os.defpath}", "CUDA_VISIBLE_DEVICES": "0,1"}
+    command = ["bash", "examples/train_live.slurm", "store", "saved", "model"]
+    # The output ends only when both sides have.
+    job = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, timeout=60)
+    assert job.returncode == status
