@@ -6,9 +6,10 @@ PROTO := actfeed_proto/v1/actfeed.proto
 # An old generator, so that the generated code runs on protobuf 5 to 7. It is kept apart from the
 # environment because it pins protobuf itself.
 PROTOC := PYTHONPATH=.venv/protoc $(BIN)/python -m grpc_tools.protoc -I proto
+RAY := 2.60.0
 
-.PHONY: setup demo test test-slow test-gpu test-trainers test-package test-sanitized lint proto \
-	bench bench-peers chaos soak
+.PHONY: setup demo test test-slow test-gpu test-trainers test-slurm test-ray test-package \
+	test-sanitized lint proto bench bench-peers chaos soak
 
 setup: .venv/installed
 
@@ -19,6 +20,10 @@ setup: .venv/installed
 
 .venv/protoc: | setup
 	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --target $@ grpcio-tools==1.66.2
+
+.venv/ray-$(RAY): | setup
+	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt --target $@ \
+		"ray[train]==$(RAY)"
 
 demo: setup
 	$(BIN)/python examples/demo.py
@@ -38,6 +43,13 @@ test-gpu: setup
 
 test-trainers:
 	PYTHON=$(PYTHON) examples/trainers/run.sh
+
+test-slurm: setup
+	tests/clusters/alone.sh $(BIN)/python -m pytest tests/clusters/test_slurm.py
+
+test-ray: setup .venv/ray-$(RAY)
+	PYTHONPATH=$(CURDIR)/.venv/ray-$(RAY) \
+		tests/clusters/alone.sh $(BIN)/python -m pytest tests/clusters/test_ray.py
 
 test-package:
 	PYTHON=$(PYTHON) tests/package/run.sh

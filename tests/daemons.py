@@ -66,9 +66,9 @@ def metric(daemon, name, **labels):
     return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
 
-def eventually(condition, seconds=20):
+def eventually(condition, seconds=20, pause=0.02):
     """Wait for something that another thread or process does in its own time."""
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(pause)
