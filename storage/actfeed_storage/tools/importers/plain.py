@@ -51,7 +51,9 @@ def find(entries: Sequence[Path], settings: Settings, load_torch: LoadTorch) -> 
     simple = [path for path in files if path.suffix.lower() not in CONTAINERS]
     containers = [path for path in files if path.suffix.lower() in CONTAINERS]
     per_prompt = continued and bool(simple) and _is_vllm_file(simple[0], open_file)
-    if continued and not per_prompt and len(set(map(series_name, files))) > 1:
+    if per_prompt:
+        notes.append("each file is read as one sequence, as vLLM saves a prompt")
+    elif continued and len(set(map(series_name, files))) > 1:
         labels = shaped_as_companions(simple, containers, open_file)
         if labels and _without(files, labels):
             notes.append(f"the files named {listing(labels)} are taken to label the others' rows")
@@ -95,7 +97,7 @@ def _is_vllm_file(path: Path, open_file: Open) -> bool:
     if path.suffix != ".safetensors":
         return False
     axes = {name: v.ndim for name, v in open_file(path).items() if isinstance(v, np.ndarray)}
-    return axes == {"hidden_states": 3, "token_ids": 1}
+    return (axes.get("hidden_states"), axes.get("token_ids")) == (3, 1)
 
 
 def _map_prompt(

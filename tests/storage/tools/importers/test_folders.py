@@ -45,6 +45,7 @@ def test_each_of_vllms_files_is_a_sequence(source, imported, notes, layers):
     x = tensor(10, 3, 4)
     for name, (start, stop) in {"a1-0": (0, 3), "b-7f": (3, 4), "c": (4, 4), "d": (4, 10)}.items():
         tensors = {"hidden_states": x[start:stop], "token_ids": torch.arange(start, stop)}
+        tensors |= {"loss_mask": torch.ones(stop - start)} if layers else {}
         save(tensors, source / f"cmpl-{name}.safetensors")
     got = imported(source, layers=layers)
     np.testing.assert_array_equal(
@@ -53,7 +54,7 @@ def test_each_of_vllms_files_is_a_sequence(source, imported, notes, layers):
     assert (got["token"].tolist(), got[None]) == (list(range(10)), [3, 4, 10])
     assert got["doc"].tolist() == [0, 0, 0, 1, 3, 3, 3, 3, 3, 3]
     assert got["position"].tolist() == [0, 1, 2, 0, 0, 1, 2, 3, 4, 5]
-    assert notes == []
+    assert notes == ["each file is read as one sequence, as vLLM saves a prompt"]
 
 
 def test_raw_files_take_their_type_and_shape_from_the_options(source, imported, notes):
