@@ -10,7 +10,7 @@ import pytest
 
 import actfeed
 from actfeed._harvest import chats
-from actfeed.errors import InvalidArgumentError, StoreExistsError
+from actfeed.errors import ActfeedWarning, InvalidArgumentError, StoreExistsError
 from actfeed_storage.read.opening import open_store
 from tests.client.harvest.support import (
     CHAT_WORDS,
@@ -79,6 +79,47 @@ def test_words_that_a_template_adds_or_drops_are_not_a_speakers(tmp_path):
     ]  # fmt: skip
 
 
+THINKING = """{% for m in messages %}<|{{ m.role }}|>{% set parts = m.content.split('</think>') %}
+{%- set thought = m.reasoning or parts[:-1] | join | replace('<think>', '') %}
+{%- if loop.last %}<think>\n{{ thought | trim }}\n</think>\n{% endif %}{{ parts[-1] | trim }}
+{%- endfor %}"""
+EACH = "{%% for m in messages %%}[{{ m.role }}]%s{%% endfor %%}"
+
+
+@pytest.mark.parametrize(
+    ("template", "turns", "words"),
+    [
+        (THINKING, chat("a", "<think>x</think>y", "b", "<think>z</think> w"), ["y", "z", "w"]),
+        (THINKING, [{"role": "a", "content": "y", "reasoning": "x"}], ["x", "y"]),
+        (EACH % "{{ m.content | tojson }}", chat("tool", '{"a": 1}'), [r"{\"a\": 1}"]),
+        (EACH % "{{ m.content }}", chat("a", " <think> x\n"), [" <think> x\n"]),
+        (EACH % "{{ m.content.split('|')[0] }}", chat("a", "x y|z", "b", "w"), ["x y", "w"]),
+        (EACH % "{{ m.content }}{{ m.content }}", chat("a", "x"), ["x", "x"]),
+        (EACH % "{% for p in m.content %}{{ p.text }}{% endfor %}", chat("a", "x"), ["x"]),
+        (EACH % "{{ '!' if m.content == 'x' }}{{ m.content }}", chat("a", "x", "b", "y"), [*"xy"]),
+    ],
+)
+def test_words_are_found_however_a_template_writes_them(template, turns, words):
+    text, spans = chats.ChatTemplate(chat_tokenizer(template)).render("chat", turns, None)
+    assert [text[start:stop] for _, start, stop in spans] == words
+
+
+def test_a_speaker_that_the_template_leaves_out_is_pointed_out(tmp_path):
+    tokenizer = chat_tokenizer(TEMPLATE.replace("messages", "messages if m.role != 'tool'"))
+    with pytest.warns(ActfeedWarning, match="leaves out what 'tool' says, first in document 0"):
+        harvest(tmp_path / "s", [CHAT], tokenizer=tokenizer)
+
+
+def test_tools_and_their_calls_reach_the_template_from_json_or_pandas(tmp_path):
+    template = "{{ tools[0].name if tools }} {{ messages[0].tool_calls[0].name }} " + TEMPLATE
+    turns = [{"role": "assistant", "content": "w7", "tool_calls": [{"name": "w6"}]}]
+    records = [{"messages": turns, "tools": tools} for tools in ([{"name": "w5"}] * 2, None)]
+    as_json = [{**record, "tools": json.dumps(record["tools"])} for record in records]
+    for name, documents in enumerate([records, as_json, pa.Table.from_pylist(records).to_pandas()]):
+        store = harvest(tmp_path / str(name), documents, tokenizer=chat_tokenizer(template))
+        assert [ids[:2] for ids in by_sequence(store, "token")] == [[5, 6], [6, BOS]]
+
+
 def test_a_template_that_writes_the_date_resumes_on_another_day(tmp_path, monkeypatch):
     class Date(datetime.date):
         @classmethod
@@ -99,6 +140,7 @@ def test_a_template_that_writes_the_date_resumes_on_another_day(tmp_path, monkey
         ([CHAT, [{"role": "user"}]], chat_tokenizer(), "document 1, message 1 is"),
         ([chat("user", [{"type": "image"}])], chat_tokenizer(), "a content that is text"),
         ([CHAT], chat_tokenizer("{{ raise_exception('no tools') }}"), r"document 0 \(no tools\)"),
+        ([{"messages": CHAT, "tools": "f()"}], chat_tokenizer(), "the tools of document 0 are"),
         ([*[""] * 1023, "w5", CHAT], chat_tokenizer(), "document 1024 is a chat, but"),
     ],
 )
