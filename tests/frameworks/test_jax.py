@@ -37,17 +37,18 @@ def train(store, checkpoint, steps, processes):
         address = f"127.0.0.1:{free.getsockname()[1]}"
     env = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_COORDINATOR_BIND_ADDRESS": address}
     joining = [f"--coordinator={address}", f"--processes={processes}"] * (processes > 1)
-    options = {"cwd": ROOT, "env": env, "stdout": subprocess.PIPE, "text": True}
-    jobs = [
-        subprocess.Popen([*command, *joining, f"--process={rank}"], **options)
-        for rank in range(processes)
-    ]
+    # Files, because a process that waits on a full pipe keeps the other from leaving.
+    logs, jobs = [checkpoint.with_name(f"rank{rank}.txt") for rank in range(processes)], []
     try:
-        said = [job.communicate(timeout=200)[0] for job in jobs]
+        for rank, path in enumerate(logs):
+            with path.open("w") as log:
+                own = [*command, *joining, f"--process={rank}"]
+                jobs.append(subprocess.Popen(own, cwd=ROOT, env=env, stdout=log))
+        assert [job.wait(200) for job in jobs] == [0] * processes
     finally:
         for job in jobs:
             job.kill()
-    assert [job.returncode for job in jobs] == [0] * processes
+    said = [path.read_text() for path in logs]
     batches = np.concatenate([json.loads(text.splitlines()[-1]) for text in said], axis=1)
     return batches, [float(loss) for loss in re.findall(r"loss (\S+)", said[0])]
 
