@@ -80,7 +80,8 @@ def test_convert_from_a_bucket_to_a_bucket_but_not_onto_itself(places, store):
 def test_add_column_and_subset(places):
     for place in places:
         write_store(place, shard_rows=512)
-        actfeed.add_column(place, "odd", np.arange(1000) % 2)
+        for values in (np.zeros(1000), np.ones(1000), np.arange(1000) % 2):
+            actfeed.add_column(place, "odd", values, overwrite=True)
         run("subset", place, "some", "--where", "odd == 1")
         assert "already has a subset" in run_cli("subset", place, "some", "--where", "odd == 0").err
         run("subset", place, "some", "--where", "odd == 1 and token < 20", "--overwrite")

@@ -10,7 +10,7 @@ import actfeed
 from actfeed.errors import InvalidArgumentError
 from tests.daemons import DaemonProcess, serve
 from tests.storage.zarrs import read_all, zip_of
-from tests.support import ids_of, rows_for, run_cli
+from tests.support import rows_for, run_cli
 from tests.web import WebServer
 
 PLACES = ["http", "hf", "zip", "zip on the web"]
@@ -22,11 +22,13 @@ FEEDS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def places(tmp_path_factory):
+@pytest.fixture(scope="module", params=[None, 8], ids=["exact", "quantised"])
+def places(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("published")
     key = "datasets/lab/acts/resolve/main/acts.zarr"
-    with actfeed.Writer(root / key, chunk_rows=16, shard_rows=256) as writer:
+    with actfeed.Writer(
+        root / key, chunk_rows=16, shard_rows=256, quantize=request.param
+    ) as writer:
         ids = np.arange(1000)
         writer.append({"x": rows_for(ids), "token": ids % 997}, lengths=[50] * 20)
     assert not run_cli("subset", root / key, "low", "--where", "token < 500").code
@@ -60,12 +62,12 @@ def test_feeds_are_those_of_the_folder(places, place):
 
 @pytest.mark.parametrize("place", PLACES)
 def test_commands_read_it_and_none_changes_it(places, place, tmp_path):
-    location = places[place]
+    location, copy = places[place], tmp_path / "copy.zarr"
     assert json.loads(run_cli("info", location, "--json").out)["rows"] == 1000
     assert not run_cli("verify", location).code
     assert not run_cli("plan", location, "--batch-size", 96).code
-    assert not run_cli("convert", location, tmp_path / "copy.zarr").code
-    np.testing.assert_array_equal(read_all(tmp_path / "copy.zarr", "x"), rows_for(range(1000)))
+    assert not run_cli("convert", location, copy).code
+    np.testing.assert_array_equal(*(read_all(at, "x") for at in (copy, places["folder"])))
     assert "can only be read" in run_cli("subset", location, "a", "--where", "token < 9").err
     with pytest.raises(InvalidArgumentError, match=r"can only be read|does not write to"):
         actfeed.Writer(location, "a")
@@ -76,7 +78,10 @@ def test_commands_read_it_and_none_changes_it(places, place, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("place", ["hf", "zip"])
 def test_a_private_daemon_and_a_started_one_find_it(places, place):
-    expected = ids_of(batches(places["folder"]))
-    assert ids_of(batches(places[place])) == expected
+    def rows(source, **options):
+        return torch.cat([batch["x"] for batch in batches(source, **options)])
+
+    expected = rows(places["folder"])
+    assert torch.equal(rows(places[place]), expected)
     with DaemonProcess(places[place]) as daemon:
-        assert ids_of(batches("acts", server=daemon.address)) == expected
+        assert torch.equal(rows("acts", server=daemon.address), expected)

@@ -33,6 +33,7 @@ from actfeed_storage.write.boxes import Box
 from actfeed_storage.write.bulk import write_job
 from actfeed_storage.write.pieces import LocalPieces, Outline
 from actfeed_storage.write.rows import WriteOptions
+from tests.clouds import Cloud
 from tests.daemons import eventually
 from tests.following import in_background
 from tests.s3 import BUCKET
@@ -396,3 +397,23 @@ def test_uploads_overlap_the_work_in_bounded_scratch_space(relay, url, tmp_path,
     writing.result(60)
     assert spooled() == 0
     assert_array_equal(read(url, "x"), rows_for(range(30 * 32)))
+
+
+@pytest.mark.parametrize("scheme", ["gs", "az"])
+def test_google_and_azure_are_written_under_their_own_conditions(scheme, quick_lock, monkeypatch):
+    pytest.importorskip("obstore")
+    url = f"{scheme}://stores/runs/s.zarr"
+    with Cloud() as cloud:
+        for name, value in cloud.env.items():
+            monkeypatch.setenv(name, value)
+        write(url, range(100))
+        write(url, range(40), "w")
+        stale = Writer(url, "a", **SMALL)
+        with pytest.raises(StoreLockedError, match="another writer"):
+            Writer(url, "a")
+        del cloud.objects[f"runs/s.zarr/{LOCK_FILE}"]
+        write(url, range(40, 70))
+        with pytest.raises(StoreLockedError, match="no longer holds"), stale:
+            stale.append(batch(np.arange(1000, 1040)), lengths=[40])
+        assert_holds(url, range(70))
+        assert not [key for key in cloud.objects if "/." in key]
