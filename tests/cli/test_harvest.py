@@ -43,7 +43,10 @@ if not os.fork():
     sizes = {"batch_size": 4, "shard_rows": 32}
     actfeed.harvest(model, path, hooks=hook, files=text, progress=die_after_a_commit, **sizes)
     sys.exit()
-print(os.waitstatus_to_exitcode(os.wait()[1]), open_store(path).rows, flush=True)
+ended_by = os.waitstatus_to_exitcode(os.wait()[1])
+if not os.fork():  # A process that has read a bucket cannot fork one that does.
+    sys.exit(print(ended_by, open_store(path).rows))
+os.wait()
 
 with socket.create_server(("127.0.0.1", 0)) as probe:
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))

@@ -72,6 +72,11 @@ class Bucket:
         self, ask: Callable[[Any], T], name: str, retry_seconds: float, verb: str = "read"
     ) -> T:
         """`ask(client)`, repeated after passing faults. `name` and `verb` are for messages."""
+        if _first_process() != os.getpid():  # obstore would wait for ever.
+            raise StorageError(
+                f"cannot {verb} {name}: this process was forked from one that had used an object "
+                'store, whose threads do not survive a fork; start it with "spawn" or "forkserver"'
+            )
 
         def attempt() -> T:
             client = self._current()
@@ -136,13 +141,18 @@ def shared_bucket(scheme: str, name: str, *, patient: bool = False) -> Bucket:
     """One for each bucket and settings, since a store is opened again for every window."""
     prefix = SCHEMES[scheme][1]
     settings = frozenset(item for item in os.environ.items() if item[0].startswith(prefix))
-    return _bucket(scheme, name, patient, settings, os.getpid())
+    return _bucket(scheme, name, patient, settings)
 
 
 @functools.lru_cache(256)
-def _bucket(scheme: str, name: str, patient: bool, settings: object, process: int) -> Bucket:
-    """The process is part of the key because connections do not survive a fork."""
+def _bucket(scheme: str, name: str, patient: bool, settings: object) -> Bucket:
     return Bucket(scheme, name, patient)
+
+
+@functools.cache
+def _first_process() -> int:
+    """The one that made the first request. A child that it forks inherits the answer."""
+    return os.getpid()
 
 
 @contextlib.contextmanager

@@ -8,7 +8,8 @@ the store over and committed rows. Four rules keep such a request from changing 
    as its condition. So it can only replace what was there before a later claim.
 3. No shard or manifest is written twice with the same bytes, since on S3 the bytes are the version.
 4. A delete can have no condition, so shards are emptied instead. The manifest is never removed, nor
-   are the small files that are named by their contents, to which rule 3 cannot apply.
+   are the small files that are named by their contents, to which rule 3 cannot apply. A late delete
+   can take an array's `zarr.json`, which only other programs read, and the next claim restores.
 """
 
 import contextlib

@@ -142,6 +142,19 @@ def test_processes_share_a_disk_cache_and_survive_each_others_death(s3, tmp_path
     assert_array_equal(reader.read_rows(0, 3000), rows_for(range(3000), 256))
 
 
+def test_a_forked_child_is_refused_and_does_not_hang(s3, tmp_path):
+    script = (
+        "import os, signal, sys\n"
+        "from actfeed_storage.read.opening import open_store\n"
+        "open_store(sys.argv[1])\n"
+        "if not os.fork(): signal.alarm(60), open_store(sys.argv[1])\n"
+        "os.wait()"
+    )
+    url = s3.upload(write_store(tmp_path / "s", 10), "forked")
+    ended = subprocess.run([sys.executable, "-c", script, url], capture_output=True, text=True)
+    assert 'start it with "spawn"' in ended.stderr
+
+
 def test_refusals_are_typed_and_show_no_credentials(s3, monkeypatch):
     with pytest.raises(NotFoundError, match=r"no store at s3://stores/nothing;"):
         open_store("s3://stores/nothing")

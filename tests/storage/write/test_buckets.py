@@ -283,6 +283,10 @@ def overtake_at_each_request(relay, url, mode, pattern, step=1):
             assert isinstance(error, StoreLockedError)
         else:  # Only a writer whose rows are in the store may say that it has written them.
             assert ids[-71] == 1039
+        if mode == "w":  # A late delete can take an array's metadata, which actfeed does not read.
+            assert read(where, "id").tolist() == ids
+            assert all(each.file.endswith("/zarr.json") for each in verify(open_store(where)))
+            Writer(where, "a").close()
         assert_holds(where, ids)
         assert open_store(where).identity(len(ids)) == identity
         assert open_store(where).item_ends(open_store(where).items)[-1] == len(ids)
