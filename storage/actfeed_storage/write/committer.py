@@ -103,6 +103,7 @@ class Committer:
         self._replace_old()
         sink = self._sink
         if sink.names(info.name):
+            sink.check_claim()  # It may be the array of a writer that has taken over.
             raise StoreExistsError(
                 f"{sink.files.name(info.name)} is in the way of a new array; move it elsewhere"
             )

@@ -62,6 +62,10 @@ class FolderSink(Sink):
         with writing(self._root):
             return self._fence.holds()
 
+    def check_claim(self) -> None:
+        with writing(self._root):
+            self._fence.check()
+
     def upload(self, key: str, *, durable: bool = True) -> Upload:
         return _FolderUpload(self._fence, key, durable)
 

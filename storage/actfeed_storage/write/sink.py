@@ -54,6 +54,10 @@ class Sink(ABC):
         """False once another writer has taken the store over, or a commit's fate is unknown."""
 
     @abstractmethod
+    def check_claim(self) -> None:
+        """Raise `StoreLockedError` if another writer has taken the store over."""
+
+    @abstractmethod
     def upload(self, key: str, *, durable: bool = True) -> Upload:
         """Begin a file. One that is not `durable` need not survive a crash."""
 
