@@ -16,10 +16,12 @@ from actfeed_storage.base.dtypes import Array
 from actfeed_storage.read.opening import open_store
 from benchmarks.harness import DATA, in_turns
 from benchmarks.report import Result, at_least, show
-from benchmarks.write import BATCH_ROWS, BATCHES, TARGET, WIDTH, job, writer
+from benchmarks.write import BATCH_ROWS, BATCHES, WIDTH, job, writer
 from tests.s3 import BUCKET, S3Server
 
 _PREFIX = "bench"
+
+TARGET = 0.7
 UPLOADS = {
     "8 files at once, each in one request": (8, {"use_multipart": False}),
     "2 files at once, in its default parts": (2, {}),

@@ -39,7 +39,7 @@ class Writer:
     A writer that is dropped, or still open at exit, commits too, but leaves the store unfinished.
 
     Args:
-        path: The store's folder.
+        path: The store's folder, or its s3://, gs:// or az:// URL.
         mode: "x" creates a store, "a" appends to one or creates it, and "w" overwrites one.
         dtype: Cast activation arrays to this floating-point type.
         allow_nonfinite: Accept the NaN and infinity in the rows given. A cast may make none.
