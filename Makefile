@@ -82,6 +82,7 @@ bench: setup
 
 bench-peers: setup
 	$(BIN)/python -m benchmarks.peers
+	$(BIN)/python -m benchmarks.harvest --saelens
 
 chaos: setup
 	$(BIN)/python -m benchmarks.chaos --faults 100
