@@ -27,6 +27,24 @@ class Object(NamedTuple):
         return f'"tag{self.generation}"'
 
 
+def cloud_env(port):
+    """Test keys, and both providers at this port."""
+    endpoint = f"http://127.0.0.1:{port}"
+    key = dict.fromkeys(["client_email", "private_key", "private_key_id"], "")
+    return {
+        "GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps(
+            {"gcs_base_url": endpoint, "disable_oauth": True, **key}
+        ),
+        "GOOGLE_ALLOW_HTTP": "true",
+        "AZURE_STORAGE_ACCOUNT_NAME": "test",
+        "AZURE_STORAGE_SAS_KEY": "sv=1&sig=test",
+        "AZURE_STORAGE_ENDPOINT": endpoint,
+        "AZURE_ALLOW_HTTP": "true",
+        "NO_PROXY": "127.0.0.1",
+        "no_proxy": "127.0.0.1",
+    }
+
+
 class Cloud(http.server.ThreadingHTTPServer):
     """Use it in a `with` block. With `env`, `gs://stores/` and `az://stores/` lead here."""
 
@@ -35,20 +53,7 @@ class Cloud(http.server.ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.objects, self.generations, self.lock = {}, itertools.count(1), threading.Lock()
-        endpoint = f"http://127.0.0.1:{self.server_port}"
-        key = dict.fromkeys(["client_email", "private_key", "private_key_id"], "")
-        self.env = {
-            "GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps(
-                {"gcs_base_url": endpoint, "disable_oauth": True, **key}
-            ),
-            "GOOGLE_ALLOW_HTTP": "true",
-            "AZURE_STORAGE_ACCOUNT_NAME": "test",
-            "AZURE_STORAGE_SAS_KEY": "sv=1&sig=test",
-            "AZURE_STORAGE_ENDPOINT": endpoint,
-            "AZURE_ALLOW_HTTP": "true",
-            "NO_PROXY": "127.0.0.1",
-            "no_proxy": "127.0.0.1",
-        }
+        self.env = cloud_env(self.server_port)
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()

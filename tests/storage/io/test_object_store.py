@@ -28,9 +28,10 @@ from actfeed_proto.errors import (
 from actfeed_storage.io import buckets
 from actfeed_storage.io.disk_cache import FILE_NAME
 from actfeed_storage.read.opening import open_store
+from tests.clouds import cloud_env
 from tests.s3 import ACCESS_KEY, BUCKET, SECRET_KEY, loopback_env
-from tests.storage.zarrs import numbered, open_reader, read_all, write_array
-from tests.support import rows_for, write_store
+from tests.storage.zarrs import numbered, open_reader, read_all, write_array, zip_of
+from tests.support import rows_for, run_cli, write_store
 
 NOISE = np.random.default_rng(0).random((3000, 256), "f4")
 
@@ -64,6 +65,14 @@ def test_other_programs_groups_are_listed_and_read(s3, tmp_path, cache, layout):
         assert_array_equal(read_all(url, "layers/0", missing_chunks="fill", **options), values)
         with pytest.raises(CorruptDataError, match=r"rows 4 to 7 is missing"):
             read_all(url, "layers/0", **options)
+
+
+def test_a_zip_is_read_from_a_bucket(s3, store, tmp_path, cache):
+    s3.client().put("zipped/s.zip", zip_of(store, tmp_path / "s.zip"))
+    for options in ({}, cache, cache):
+        assert_array_equal(
+            read_all("s3://stores/zipped/s.zip", "x", **options), rows_for(range(1000))
+        )
 
 
 def test_a_replaced_shard_is_not_read_through_its_old_index(s3, tmp_path, cache):
@@ -260,6 +269,9 @@ def test_a_public_bucket_is_read_without_keys(s3, lab, tmp_path, monkeypatch):
     policy = {"Version": "2012-10-17", "Statement": [rule]}
     owner.put_bucket_policy(Bucket=BUCKET, Policy=json.dumps(policy))
     assert_array_equal(read_all(lab, "x"), rows_for(range(100)))
+    address = lab.replace("s3:/", s3.env["AWS_ENDPOINT"])
+    assert_array_equal(read_all(address, "x"), rows_for(range(100)))
+    assert run_cli("verify", address).code == 0
 
 
 @pytest.mark.parametrize(
@@ -321,21 +333,7 @@ def test_google_and_azure_urls_use_their_own_settings(tmp_path, monkeypatch, sch
         return RangeHandler(*arguments, directory=tmp_path)
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as web:
-        endpoint = f"http://127.0.0.1:{web.server_port}"
-        google_key = (
-            f'{{"gcs_base_url": "{endpoint}", "disable_oauth": true, "client_email": "", '
-            '"private_key": "", "private_key_id": ""}'
-        )
-        for name, value in {
-            "GOOGLE_SERVICE_ACCOUNT_KEY": google_key,
-            "GOOGLE_ALLOW_HTTP": "true",
-            "AZURE_STORAGE_ACCOUNT_NAME": "test",
-            "AZURE_STORAGE_SAS_KEY": "sv=1&sig=hunter2",
-            "AZURE_STORAGE_ENDPOINT": endpoint,
-            "AZURE_ALLOW_HTTP": "true",
-            "NO_PROXY": "127.0.0.1",
-            "no_proxy": "127.0.0.1",
-        }.items():
+        for name, value in cloud_env(web.server_port).items():
             monkeypatch.setenv(name, value)
         threading.Thread(target=web.serve_forever, args=[0.01]).start()
         try:
