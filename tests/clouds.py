@@ -16,6 +16,8 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 from xml.sax.saxutils import escape
 
+from tests.web import Loopback
+
 
 class Object(NamedTuple):
     data: bytes
@@ -45,23 +47,13 @@ def cloud_env(port):
     }
 
 
-class Cloud(http.server.ThreadingHTTPServer):
-    """Use it in a `with` block. With `env`, `gs://stores/` and `az://stores/` lead here."""
-
-    request_queue_size = 256
+class Cloud(Loopback):
+    """With `env`, `gs://stores/` and `az://stores/` lead here."""
 
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(_Handler)
         self.objects, self.generations, self.lock = {}, itertools.count(1), threading.Lock()
         self.env = cloud_env(self.server_port)
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):

@@ -2,28 +2,18 @@
 
 import http.client
 import http.server
-import threading
 
 from tests.s3 import BUCKET, loopback_env
+from tests.web import Loopback
 
 
-class Relay(http.server.ThreadingHTTPServer):
-    """Use it in a `with` block. Each request is given to `meddle`, which must answer it."""
-
-    request_queue_size = 256
+class Relay(Loopback):
+    """Each request is given to `meddle`, which must answer it."""
 
     def __init__(self, s3, folder):
-        super().__init__(("127.0.0.1", 0), Request)
+        super().__init__(Request)
         self.s3, self.env, self.meddle = s3, loopback_env(self.server_port, folder), Request.pass_on
         self.direct = s3.client()  # Made now, since an endpoint in the environment would win.
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
 
 class Request(http.server.BaseHTTPRequestHandler):

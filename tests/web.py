@@ -16,21 +16,13 @@ class Request(NamedTuple):
     headers: dict
 
 
-class WebServer(http.server.ThreadingHTTPServer):
-    """Use it in a `with` block. `meddle(handler)` may answer a request, and then returns True."""
+class Loopback(http.server.ThreadingHTTPServer):
+    """Serves on a free port while it is in a `with` block."""
 
     request_queue_size = 256
 
-    def __init__(self, folder, *, tls=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.folder, self.requests, self.meddle = Path(folder), [], lambda handler: False
-        self.has_ranges = self.has_tags = True
-        self.absent = 404
-        self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.server_port}"
-        if tls:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(*tls)
-            self.socket = context.wrap_socket(self.socket, server_side=True)
+    def __init__(self, handler):
+        super().__init__(("127.0.0.1", 0), handler)
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -39,6 +31,21 @@ class WebServer(http.server.ThreadingHTTPServer):
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
+
+
+class WebServer(Loopback):
+    """`meddle(handler)` may answer a request, and then returns True."""
+
+    def __init__(self, folder, *, tls=None):
+        super().__init__(_Handler)
+        self.folder, self.requests, self.meddle = Path(folder), [], lambda handler: False
+        self.has_ranges = self.has_tags = True
+        self.absent = 404
+        self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.server_port}"
+        if tls:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(*tls)
+            self.socket = context.wrap_socket(self.socket, server_side=True)
 
     def handle_error(self, *_):
         """A client hangs up on an answer that it does not want."""
