@@ -1,4 +1,5 @@
 PYTHON ?= python3
+FAULTS ?= 100
 BIN := .venv/bin
 KERNELS := storage/actfeed_storage/kernels/c
 HEADERS = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
@@ -85,7 +86,7 @@ bench-peers: setup
 	$(BIN)/python -m benchmarks.harvest --saelens
 
 chaos: setup
-	$(BIN)/python -m benchmarks.chaos --faults 100
+	$(BIN)/python -m benchmarks.chaos --faults $(FAULTS)
 	$(BIN)/python -m benchmarks.live_chaos --kills 100
 
 soak: setup
