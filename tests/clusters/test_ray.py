@@ -80,7 +80,9 @@ def workers_of(run):
 
 def test_a_run_survives_a_killed_worker_and_carries_on_with_more_workers(start, store, tmp_path):
     run = start(2, 40)
-    eventually(lambda: len(list(tmp_path.glob("run/*/state.pt"))) > 1 or run.poll(), 300)
+    # A checkpoint counts only once Ray has listed it here.
+    listing = tmp_path / "run/checkpoint_manager_snapshot.json"
+    eventually(lambda: run.poll() or (listing.exists() and '"step"' in listing.read_text()), 400)
     first, _ = workers_of(run)
     first.kill()
     assert 0 < finish(run, store, 40) < 40

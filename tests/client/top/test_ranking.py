@@ -59,6 +59,12 @@ def test_a_row_that_is_served_again_takes_one_place(open_feed):
     assert_is_the_top_of(top, ids)
 
 
+def test_a_weighted_feed_is_searched_as_drawn(open_feed):
+    feed = open_feed(weights=np.arange(1000) % 4)
+    top = actfeed.top_examples(feed, lambda batch: encode(batch["x"]), k=K)
+    assert_is_the_top_of(top, torch.cat([batch["row_id"] for batch in feed]))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int32])
 def test_strengths_may_have_any_type(open_feed, dtype):
     top = actfeed.top_examples(open_feed(arrays="x"), lambda x: encode(x).to(dtype), k=K)
