@@ -39,16 +39,36 @@ def command(
     dataset: Annotated[
         str | None, Option(help="A Hugging Face dataset's name or folder, instead of --text.")
     ] = None,
+    images: Annotated[
+        list[str] | None,
+        Option(
+            metavar="PATH|FIELD",
+            help="Images: a folder or a file, repeated for more. With --dataset or --text, the "
+            "field that has each record's image.",
+        ),
+    ] = None,
+    audio: Annotated[
+        list[str] | None, Option(metavar="PATH|FIELD", help="Recordings, as for --images.")
+    ] = None,
     dataset_config: Annotated[str | None, Option(help="The dataset's configuration.")] = None,
     split: Annotated[str | None, Option(help="The dataset's split. Default: train.")] = None,
     field: Annotated[
         str | None,
         Option(help="The field of a record to read. Default: text, input_ids or tokens."),
     ] = None,
+    target_field: Annotated[
+        str | None, Option(help="For an encoder-decoder, the field that its decoder reads.")
+    ] = None,
     encoding: Annotated[
         str | None, Option(help="That of files which are neither UTF-8 nor UTF-16.")
     ] = None,
     tokenizer: Annotated[str | None, Option(help="A name or folder. Default: the model's.")] = None,
+    processor: Annotated[
+        str | None, Option(help="That of images or audio: a name or folder. Default: the model's.")
+    ] = None,
+    feature_axis: Annotated[
+        int | None, Option(help="For images and audio, the axis of a value that becomes a row.")
+    ] = None,
     context: Annotated[
         int | None,
         Option(help="Tokens in a sequence; longer documents are split. Default: up to 1024."),
@@ -112,14 +132,19 @@ def command(
     The same command resumes an unfinished harvest, and one with more rows extends a finished one.
     Under torchrun the ranks share the work.
     """
-    if bool(text) == (dataset is not None) and (where is not None or not add):
-        raise InvalidArgumentError("name the corpus with either --text FILE or --dataset NAME")
+    needs_corpus = not add or bool(images or audio) or where is not None or target_field is not None
+    corpora = bool(text) + (dataset is not None)
+    if needs_corpus and (corpora or bool(images or audio)) != 1:
+        raise InvalidArgumentError(
+            "name the corpus with either --text FILE or --dataset NAME, or else with --images or "
+            "--audio"
+        )
     from actfeed._core.arguments import no_effect
     from actfeed._harvest.corpus import open_dataset
     from actfeed._harvest.job import AtLeast
 
     corpus: dict[str, Any] = {"files": text or None}
-    if dataset is not None and add and where is None:
+    if dataset is not None and not needs_corpus:
         no_effect("dataset", "--add uses the stored tokens")
     elif dataset is not None:
         origin = {"dataset": dataset, "config": dataset_config, "split": split or "train"}
@@ -128,7 +153,9 @@ def command(
     else:
         for name, value in (("dataset_config", dataset_config), ("split", split)):
             if value is not None:
-                no_effect(name, "the corpus comes from --text")
+                no_effect(name, "the corpus comes from --text" if text else "there is no --dataset")
+    for name, values in (("images", images), ("audio", audio)):
+        corpus[name] = values[0] if values and len(values) == 1 else values or None
     # The bars of Hugging Face's loaders would be drawn across this one.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     leads = os.environ.get("RANK", "0") == "0"
@@ -143,7 +170,10 @@ def command(
             output,
             hooks=hook,
             tokenizer=tokenizer,
+            processor=processor,
+            feature_axis=feature_axis,
             field=field,
+            target_field=target_field,
             encoding=encoding,
             context=context,
             bos=bos,

@@ -46,7 +46,7 @@ def add_hooks(
 ) -> int:
     """Hooks that the store has already are passed over, so the same call can be made again.
 
-    `text` is the corpus of a filtered harvest, whose store lacks tokens that the model read.
+    `text` is the corpus, if the store lacks some of what the model read.
     """
     if not ((store := found_at(root, team)) and (manifest := store.manifest)):
         raise NotFoundError(
@@ -64,7 +64,7 @@ def add_hooks(
     if samples is None:
         stored = StoredSequences(store, target.bookmark, size := key["batch_size"])
         replay = text and text.replay(target, size, store.rows)
-        batcher = TextBatcher(model, hooks, [], size)
+        batcher = text.batcher(hooks, size) if text else TextBatcher(model, hooks, [], size)
 
         def batches(rows: range) -> Iterator[Batch]:
             if replay:
@@ -119,6 +119,11 @@ def _check_recipe(
             f"{root} lacks the tokens that {option('where')} left out, which the model must read; "
             "give that harvest's corpus and options again, with the new hooks"
         )
+    elif key.keys() & {"medium", "target_field"}:
+        raise InvalidArgumentError(
+            f"{root} does not hold the {key.get('medium', 'sources')} that the model read; "
+            "give that harvest's corpus and options again, with the new hooks"
+        )
     else:
         for name in settings.for_text() + ["max_rows"] * bool(settings.max_rows):
             no_effect(name, _AS_HARVESTED)
@@ -147,7 +152,7 @@ def _checked(
             f"{root} was harvested from other weights; give that model in the same type, or "
             "harvest this one to a new store and read both with Aligned"
         )
-    if (samples is None) != ("context" in key):
+    if (samples is None) != bool(key.keys() & {"context", "medium"}):
         wanted = "the same samples= again" if samples is None else "no samples=, as it holds text"
         raise InvalidArgumentError(f"to add to {root}, give {wanted}")
     dtype = manifest.job["dtype"]

@@ -17,6 +17,7 @@ from actfeed._harvest.earlier import (
     require_own_arrays,
     resumable,
 )
+from actfeed._harvest.given import Given
 from actfeed._harvest.hooks import Hook, resolve_hooks
 from actfeed._harvest.inputs import Inputs
 from actfeed._harvest.job import HarvestJob
@@ -43,9 +44,13 @@ def harvest(
     hooks: str | Iterable[str],
     files: corpus.Paths | None = None,
     documents: Any = None,
+    images: Any = None,
+    audio: Any = None,
     samples: Any = None,
     tokenizer: Any = None,
+    processor: Any = None,
     field: str | None = None,
+    target_field: str | None = None,
     encoding: str | None = None,
     context: int | None = None,
     bos: bool = False,
@@ -76,17 +81,23 @@ def harvest(
 ) -> int:
     """Run a model over a corpus, and store what its hooks see. Returns the rows in the store.
 
-    Give one of `files`, `documents` and `samples`. The same call resumes an unfinished harvest,
-    and one with more rows extends a finished one. Under torchrun the ranks share the work.
+    Give one of `files`, `documents`, `images`, `audio` and `samples`. The same call resumes an
+    unfinished harvest, and one with more rows extends a finished one. Under torchrun the ranks
+    share the work.
 
     Args:
         model: A module, or the Hugging Face name or folder of one.
-        path: The store's folder.
+        path: The store's folder, or its s3://, gs:// or az:// URL.
         hooks: Each is `[NAME=]MODULE[:input]`. In MODULE, `*` matches within one part of a name.
         files: `.txt` (a document a line), `.jsonl` or `.parquet` files, or folders of them.
         documents: Strings, lists of token ids or records, as in a dataset or a table.
-        samples: Inputs that are not text: a tensor, or a dataset of tensors or dicts of them.
+        images: Files or folders, or a list of images. Beside `files` or `documents`, the field
+            that has each record's image.
+        audio: Likewise, for recordings.
+        samples: Inputs that need no processor: a tensor, or a dataset of tensors or dicts of them.
         tokenizer: A Hugging Face tokenizer, or its name. Default: that of a model given by name.
+        processor: That of images or audio, or its name. Default: the model's.
+        target_field: For an encoder-decoder, the field whose tokens the decoder reads.
         field: The field of a record to read. Default: "text", else "input_ids", else "tokens".
         encoding: That of text files which are neither UTF-8 nor UTF-16.
         context: Tokens in a sequence; longer documents are split. Default: the model's, up to 1024.
@@ -96,7 +107,7 @@ def harvest(
         shuffle_documents: A seed, with which documents are taken from all over the corpus.
         where: A filter, as for `Feed`. Only the rows that pass are stored, and counted.
         keep_field: Each is `[NAME=]FIELD`: a record's field to store as a column.
-        feature_axis: For samples, the axis of a hook's value that becomes a row.
+        feature_axis: For inputs that are not text, the axis of a hook's value that becomes a row.
         batch_size: Sequences or samples in a forward pass.
         max_rows: Stop after this many rows.
         device: Move the model there. "cuda" is this rank's GPU. So is "auto", a named model's
@@ -117,18 +128,14 @@ def harvest(
             the corpus has been read.
         keep: As for `Writer`. Dropped rows are computed again for a follower that needs them.
         add: Add the arrays of `hooks` to a finished harvest. Text is read from the store itself,
-            unless `where` left tokens out: then give the harvest's corpus and options again.
+            unless that lacks some of what the model read, as with `where`, `target_field`,
+            `images` and `audio`: then give the harvest's corpus and options again.
     """
-    if add:
-        if overwrite:
-            raise InvalidArgumentError(f"give either {option('add')} or {option('overwrite')}")
-        if where is None:
-            if files is not None or documents is not None or tokenizer is not None:
-                warn(f"with {option('add=True')} the stored tokens are used; leave out the corpus")
-            files = documents = tokenizer = None
-    needs_inputs = not add or where is not None
-    if needs_inputs and sum(given is not None for given in (files, documents, samples)) != 1:
-        raise InvalidArgumentError("give exactly one of files=, documents= and samples=")
+    if add and overwrite:
+        raise InvalidArgumentError(f"give either {option('add')} or {option('overwrite')}")
+    if images is not None and audio is not None:
+        raise InvalidArgumentError(f"give either {option('images')} or {option('audio')}")
+    medium, media = ("audio", audio) if images is None else ("images", images)
     settings = Settings(
         batch_size=batch_size,
         max_rows=max_rows,
@@ -142,21 +149,29 @@ def harvest(
         shuffle_documents=shuffle_documents,
         where=where,
         keep_field=keep_field,
+        target_field=target_field,
+        medium=None if media is None else medium,
     )
     options = WriteOptions.of(
         dtype, allow_nonfinite, compression, chunk_rows, shard_rows, provenance, keep, quantize
     )
     root = writable(path)
-    paths = None if files is None else corpus.find_files(files)
-    if samples is None and feature_axis is not None:
-        no_effect("feature_axis", "a row of text holds all of its token's values")
-    if samples is not None:
-        for name in (["tokenizer"] if tokenizer is not None else []) + settings.for_text():
-            no_effect(name, "samples go to the model as they are")
-        tokenizer = None
+    needs_inputs = not add or settings.needs_corpus
+    if not needs_inputs:
+        if files is not None or documents is not None or tokenizer is not None:
+            warn(f"with {option('add=True')} the stored tokens are used; leave out the corpus")
+        files = documents = tokenizer = None
+    alone = media if files is None and documents is None else None
+    if needs_inputs and sum(x is not None for x in (files, documents, alone, samples)) != 1:
+        raise InvalidArgumentError(
+            "give exactly one of files=, documents= and samples=, or else images= or audio="
+        )
+    given = Given.of(files, documents, settings, media)
+    _note_unused(settings, samples is not None, tokenizer is not None, processor is not None)
+    tokenizer = tokenizer if samples is None else None
 
     loading = Loading(
-        model, tokenizer, device, revision, model_dtype, trust_remote_code, device_map
+        model, tokenizer, device, revision, model_dtype, trust_remote_code, device_map, processor
     )
     loaded = loading.load_model()
     module, team = loaded.value, current_team()
@@ -164,7 +179,7 @@ def harvest(
     with loading.running(module):
         text = None
         if needs_inputs and samples is None:
-            text = TextInputs(module, loading.load_tokenizer(), paths, documents, settings, options)
+            text = TextInputs(module, chosen, loading, given, settings, options)
         if add:
             return add_hooks(module, root, chosen, samples, text, settings, options, team, progress)
         inputs: Inputs = text or SampleInputs(module, samples, settings)
@@ -173,6 +188,26 @@ def harvest(
         rows = write_job(root, job, options, overwrite=overwrite, team=team, progress=progress)
     inputs.note_unused()
     return rows
+
+
+def _note_unused(settings: Settings, samples: bool, tokenizer: bool, processor: bool) -> None:
+    """The flags say which of those were given."""
+    for_text = ["tokenizer"] * tokenizer + settings.for_text()
+    if processor and not settings.medium:
+        no_effect("processor", f"it is for {option('images')} and {option('audio')}")
+    if samples:
+        for name in for_text:
+            no_effect(name, "samples go to the model as they are")
+        return
+    if settings.has_tokens and settings.feature_axis is not None:
+        no_effect("feature_axis", "a row of text holds all of its token's values")
+    if settings.medium:
+        of_tokens = (
+            () if settings.has_tokens else ("tokenizer", "context", "bos", "no_special_tokens")
+        )
+        for name in ("field", *of_tokens):
+            if name in for_text:
+                no_effect(name, f"the model reads what {option(settings.medium)} names")
 
 
 def _plan(

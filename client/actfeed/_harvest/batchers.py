@@ -1,15 +1,17 @@
 """Runs batches of sequences through the model."""
 
+import functools
 import inspect
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
 from actfeed._harvest.axes import TextAxes, Values, find_text_axes
-from actfeed._harvest.failures import blaming
+from actfeed._harvest.failures import blaming, decoder_remedy
 from actfeed._harvest.hooks import Hook, ToRows, capture, copied
 from actfeed._harvest.models import entry, input_device
 from actfeed._harvest.sequences import Sequences
@@ -26,14 +28,31 @@ class Batch(NamedTuple):
     columns: dict[str, Array]
 
 
+Sources = Callable[[Sequence[Any]], list[tuple[int, Values]]]
+"""Makes documents' sources into an encoder's inputs, in runs that each say how many they hold."""
+
+
+class Batcher(Protocol):
+    @property
+    def unusual_axes(self) -> Sequence[str]: ...
+
+    def try_out(self, sequences: Sequences) -> None: ...
+
+    def run(self, sequences: Sequences) -> Batch: ...
+
+
 class TextBatcher:
+    """With `sources`, the sequences go to the model's decoder."""
+
     def __init__(
         self,
         model: torch.nn.Module,
         hooks: Sequence[Hook],
         special: Sequence[int],
         batch_size: int,
+        sources: Sources | None = None,
     ) -> None:
+        self._sources = sources
         self._model, self._hooks, self._special = model, hooks, special
         self._device = input_device(model)
         # Wrappers such as torch.compile's hide the signature, but pass on the configuration.
@@ -58,42 +77,51 @@ class TextBatcher:
         """Find the hooks' axes, or find them again if these sequences allow a surer trial."""
         lengths = np.concatenate([self._tried, sequences.lengths])
         if not self._axes or _variety(lengths) != _variety(self._tried):
-            with self._blaming(sequences, [int(sequences.lengths.argmax())]):
+            longest = int(sequences.lengths.argmax())
+            trial = functools.partial(self._trial, sequences, longest)
+            with self._blaming(sequences, [longest]):
                 found = find_text_axes(
-                    self._hooks, self._trial, sequences.tokens, lengths, self._batch_size
+                    self._hooks, trial, sequences.tokens, lengths, self._batch_size
                 )
             self._axes, self._tried = found, lengths
 
     def run(self, sequences: Sequences) -> Batch:
         self.try_out(sequences)
-        with self._blaming(sequences, range(len(sequences.lengths))):
-            return self._run(sequences)
+        tokens, lengths = sequences.tokens, sequences.lengths
+        kept = np.ones(len(tokens), bool) if sequences.kept is None else sequences.kept
+        parts, first = [], 0
+        with self._blaming(sequences, range(len(lengths))):
+            for count, source in self._runs(sequences):
+                span, some = sequences.span(first, first + count), lengths[first : first + count]
+                parts.append(self._forward(tokens[span], kept[span], some, source))
+                first += count
+        rows = parts[0]
+        if len(parts) > 1:
+            rows = {name: torch.cat([part[name] for part in parts]) for name in rows}
+        return Batch(sequences.row, rows, sequences.columns(self._special))
+
+    def _runs(self, sequences: Sequences) -> list[tuple[int, Values]]:
+        """How many sequences each forward pass takes, and their sources if they have any."""
+        if self._sources:
+            return self._sources([cut.pieces[0].document.source for cut in sequences.cuts])
+        if self._masks:
+            return [(len(sequences.lengths), {})]
+        # A model that takes no mask would read the padding, so it gets runs of one length.
+        return [(len(list(run)), {}) for _, run in itertools.groupby(sequences.lengths)]
 
     def _blaming(self, sequences: Sequences, some: Sequence[int]) -> AbstractContextManager[None]:
         def alone(number: int) -> Values:
-            return self._trial(sequences.tokens[None, sequences.span(number, number + 1)])
+            ids = sequences.tokens[None, sequences.span(number, number + 1)]
+            return self._trial(sequences, number, ids)
 
         def name(number: int) -> str:
             return f"{sequences.lengths[number]:,} tokens of {sequences.where(number)}"
 
-        remedy = f"if those are too many for it, lower {option('context')}"
-        return blaming(some, alone, name, remedy)
+        remedy = None if self._sources else decoder_remedy(self._model, self._hooks)
+        shorter = f"if those are too many for it, lower {option('context')}"
+        return blaming(some, alone, name, remedy or shorter)
 
-    def _run(self, sequences: Sequences) -> Batch:
-        row, tokens, lengths = sequences.row, sequences.tokens, sequences.lengths
-        columns = sequences.columns(self._special)
-        kept = np.ones(len(tokens), bool) if sequences.kept is None else sequences.kept
-        # A model that takes no mask would read the padding, so it gets runs of one length.
-        cuts = np.flatnonzero(np.diff(lengths)) + 1
-        if self._masks or not cuts.size:
-            return Batch(row, self._forward(tokens, kept, lengths), columns)
-        ends = np.cumsum(lengths)[cuts - 1]
-        runs = np.split(tokens, ends), np.split(kept, ends), np.split(lengths, cuts)
-        parts = list(map(self._forward, *runs))
-        joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-        return Batch(row, joined, columns)
-
-    def _forward(self, tokens: Array, kept: Array, lengths: Ids) -> dict[str, torch.Tensor]:
+    def _forward(self, tokens: Array, kept: Array, lengths: Ids, source: Values) -> Values:
         # Padding goes on the right, where it shifts no position. The mask hides it, so any id does.
         real = np.arange(lengths.max()) < lengths[:, None]
         padded = np.zeros(real.shape, np.int64)
@@ -104,15 +132,25 @@ class TextBatcher:
             rows = self._axes[hook.array].arrange(hook, value, *real.shape).flatten(0, 1)
             return rows.index_select(0, stored.to(rows.device))
 
-        return self._capture(padded, real, to_rows)
+        return self._capture(padded, real, source, to_rows)
 
-    def _trial(self, ids: Array) -> Values:
-        return self._capture(ids, np.ones(ids.shape, bool), copied)
+    def _trial(self, sequences: Sequences, number: int, ids: Array) -> Values:
+        """Each row of `ids` gets the source of that sequence."""
+        source: Values = {}
+        if self._sources:
+            document = sequences.cuts[number].pieces[0].document
+            [(_, source)] = self._sources([document.source] * len(ids))
+        return self._capture(ids, np.ones(ids.shape, bool), source, copied)
 
-    def _capture(self, padded: Array, real: Array, to_rows: ToRows) -> Values:
+    def _capture(self, padded: Array, real: Array, source: Values, to_rows: ToRows) -> Values:
         ids, mask = self._on_device(padded), self._on_device(real)
-        options = {**self._options, "attention_mask": mask} if self._masks else self._options
-        return capture(self._model, self._hooks, lambda: self._call(ids, **options), to_rows)
+        if source:
+            inputs = {**source, "decoder_input_ids": ids, "decoder_attention_mask": mask}
+            forward = functools.partial(self._model, **inputs, **self._options)
+        else:
+            options = {**self._options, "attention_mask": mask} if self._masks else self._options
+            forward = functools.partial(self._call, ids, **options)
+        return capture(self._model, self._hooks, forward, to_rows)
 
     def _on_device(self, values: Array) -> torch.Tensor:
         return torch.from_numpy(values).to(self._device, torch.int64, non_blocking=True)

@@ -10,6 +10,9 @@ from actfeed_storage.base.dtypes import Array
 Added = tuple[int, ...]
 """Tokens that are not the document's own."""
 
+NO_TOKEN = -1
+"""Stands for a row of an image or of audio."""
+
 
 class Frame(NamedTuple):
     """The special tokens at the ends of a sequence."""
@@ -28,6 +31,8 @@ class Tokenised(NamedTuple):
     frame: Frame
     labels: Mapping[str, Any]
     """For each further column, one value, or one for each id and a last for added tokens."""
+    source: Any = None
+    """As `Document.source`."""
 
 
 class Progress(NamedTuple):

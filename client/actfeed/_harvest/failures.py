@@ -1,8 +1,9 @@
 """Turns whatever a model raises into a short error that names the input."""
 
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -20,6 +21,14 @@ def brief(error: BaseException) -> str:
     """An exception of another library, on one line."""
     text = textwrap.shorten(str(error), _LONGEST_CAUSE, placeholder=" ...")
     return f"{type(error).__name__}: {text}".removesuffix(": ")
+
+
+def decoder_remedy(model: torch.nn.Module, hooks: Iterable[Any]) -> str | None:
+    """What to do if the model fails, when a decoder is hooked that has been given no input."""
+    has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    if has_decoder and any("decoder" in hook.module.split(".") for hook in hooks):
+        return f"to give its decoder a text, name that with {option('target_field')}"
+    return None
 
 
 @contextmanager

@@ -11,10 +11,11 @@ import torch
 from actfeed._core.arguments import no_effect, warn
 from actfeed._harvest import models
 from actfeed._harvest.failures import brief
-from actfeed._hub import load_tokenizer
+from actfeed._hub import load_tokenizer, loading, origin
 from actfeed_proto.errors import InvalidArgumentError, NotFoundError
 from actfeed_proto.spelling import option
 from actfeed_storage.base.dtypes import float_name
+from actfeed_storage.base.extras import import_extra
 
 
 class Loaded(NamedTuple):
@@ -36,6 +37,7 @@ class Loading:
     model_dtype: object
     trust_remote_code: bool
     device_map: Any = None
+    processor: Any = None
 
     @property
     def name(self) -> str | None:
@@ -82,6 +84,22 @@ class Loading:
             return Loaded(None, None, error)
         return Loaded(tokenizer, models.cached_commit(name, revision))
 
+    def load_processor(self, model: torch.nn.Module, loader: str) -> Any:
+        """The one that was given, or else the model's own. `loader` is a class of transformers."""
+        own = self.processor is None
+        processor = self.name or origin(model) if own else self.processor
+        if processor is None:
+            raise InvalidArgumentError(
+                f"the model does not say where it was loaded from; pass {option('processor=')}"
+            )
+        if not isinstance(processor, str | os.PathLike):
+            return processor
+        name, revision = os.fspath(processor), self.revision if own else None
+        with loading("processor", name):
+            return getattr(import_extra("transformers", "harvest"), loader).from_pretrained(
+                name, revision=revision, trust_remote_code=self.trust_remote_code
+            )
+
     @contextmanager
     def running(self, model: torch.nn.Module) -> Iterator[None]:
         """Places the model and turns dropout off. Each module is left in the mode that it had."""
@@ -108,5 +126,6 @@ class Loading:
                 "revision= is only recorded, as the model is already loaded; give the model by "
                 "name to load that revision, or record it with provenance="
             )
-        if self.trust_remote_code and not isinstance(self.tokenizer, str | os.PathLike):
+        named = any(isinstance(x, str | os.PathLike) for x in (self.tokenizer, self.processor))
+        if self.trust_remote_code and not named:
             no_effect("trust_remote_code", "nothing is loaded by name")

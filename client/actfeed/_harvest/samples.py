@@ -1,6 +1,5 @@
 """Runs numbered batches of samples, such as images, through the model."""
 
-import functools
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
@@ -12,18 +11,19 @@ from torch.utils.data import default_collate
 
 from actfeed._core.arguments import warn
 from actfeed._core.arrays import to_numpy
-from actfeed._harvest.axes import BatchAxis, Values, attempt, described, find_batch_axes
+from actfeed._harvest.axes import Values
 from actfeed._harvest.batchers import Batch
 from actfeed._harvest.corpus import is_table
+from actfeed._harvest.failures import blaming
 from actfeed._harvest.hooks import Hook, capture, copied
 from actfeed._harvest.models import input_device, raw_bytes
+from actfeed._harvest.sample_axes import SampleAxes
 from actfeed._harvest.settings import Settings
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.base.dtypes import Array, Ids
 from actfeed_storage.tools.importers import masks
 
 _DIGESTED_SAMPLES = 16
-_SEARCHED_SAMPLES = 256
 
 
 class SampleBatcher:
@@ -43,16 +43,12 @@ class SampleBatcher:
         self._device = input_device(model)
         _note_mask_as_label(self._samples[0])
 
-        most = min(settings.batch_size, self._total)
-        small = attempt(self._trial, [2] if most > 2 else [])
-        self._tried, self._base = small or (most, self._trial(most))
-        self._batch = find_batch_axes(hooks, self._trial, self._tried, self._base)
-        self._features = {h.array: self._feature_axis(h, settings.feature_axis) for h in hooks}
-        first = self._arranged(hooks[0], self._base[hooks[0].array], self._tried)
-        self._rows_each = math.prod(first.shape[1:-1])
+        sizes = self._total, settings.batch_size, settings.feature_axis
+        self._axes = SampleAxes(model, hooks, self._collate, self._call, *sizes)
+        self._rows_each = self._axes.places
         self._mask = masks.mask_name(self._collate([0]))
         self._mask_places = self._find_mask_places()
-        self._base = {}
+        self._axes.base.clear()
 
         self.ends: Ids = np.cumsum(self._lengths(settings.max_rows), dtype=np.int64)
         if not self.ends[-1]:
@@ -74,7 +70,7 @@ class SampleBatcher:
         docs, positions = np.nonzero(real)
 
         def to_rows(hook: Hook, value: torch.Tensor) -> torch.Tensor:
-            items = self._arranged(hook, value, count)
+            items = self._axes.arranged(hook, value, count)
             if (each := math.prod(items.shape[1:-1])) != self._rows_each:
                 raise InvalidArgumentError(
                     f"array {hook.array!r} has {each:,} rows for sample {first}, "
@@ -84,7 +80,12 @@ class SampleBatcher:
             rows = items.clone(memory_format=torch.contiguous_format).flatten(0, -2)
             return rows if real.all() else rows[torch.from_numpy(real.ravel()).to(rows.device)]
 
-        activations = capture(self._model, self._hooks, lambda: self._call(inputs), to_rows)
+        def alone(index: int) -> None:
+            sample = self._collate([index])
+            capture(self._model, self._hooks, lambda: self._call(sample), copied)
+
+        with blaming(range(first, last), alone, "sample {}".format):
+            activations = capture(self._model, self._hooks, lambda: self._call(inputs), to_rows)
         columns: dict[str, Array] = {"doc": docs + first, "position": positions.astype(np.int32)}
         return Batch(int(self.ends[first - 1]) if first else 0, activations, columns)
 
@@ -110,90 +111,20 @@ class SampleBatcher:
         positional = [named.pop("")] if "" in named else []
         return self._model(*positional, **named)
 
-    def _trial(self, count: int, changed: bool = False) -> Values:
-        indices = [index % self._total for index in range(count)]
-        if changed:
-            indices[0] = self._unlike_the_first()
-        inputs = self._collate(indices)
-        return capture(self._model, self._hooks, lambda: self._call(inputs), copied)
-
-    def _unlike_the_first(self) -> int:
-        first = self._collate([0])
-        for index in range(1, min(self._total, _SEARCHED_SAMPLES)):
-            if any(not torch.equal(first[n], v) for n, v in self._collate([index]).items()):
-                return index
-        return 0
-
-    def _cropped(self, name: str, axis: int) -> Values | None:
-        """The hooks' values with this axis of an input halved, if the model accepts that."""
-        inputs = self._collate(range(self._tried))
-        size = inputs[name].shape[axis]
-        for key, value in inputs.items():
-            if key == name or value.shape[axis : axis + 1] == (size,):
-                inputs[key] = value.narrow(axis, 0, (size + 1) // 2).contiguous()
-        # A module must run before it can reject its input.
-        ran = [h._replace(array=f"{h.array}/ran", side="output") for h in self._hooks]
-        run = functools.partial(capture, self._model, [*self._hooks, *ran], to_rows=copied)
-        result = attempt(run, [lambda: self._call(inputs)])
-        return result[1] if result else None
-
-    @functools.cached_property
-    def _cropped_shapes(self) -> list[dict[str, torch.Size]]:
-        inputs = self._collate([0])
-        name = max(inputs, key=lambda name: inputs[name].numel())
-        trials = (self._cropped(name, axis) for axis in range(1, inputs[name].ndim))
-        return [{n: value.shape for n, value in values.items()} for values in trials if values]
-
-    def _feature_axis(self, hook: Hook, given: int | None) -> int:
-        """Counted once the batch is first."""
-        value, batch = self._base[hook.array], self._batch[hook.array]
-        if value.ndim < 2 or not value.numel():
-            raise InvalidArgumentError(
-                f"{described(hook, value)}, with no vector for a sample; hook another module"
-            )
-        others = [axis for axis in range(value.ndim) if axis != batch.axis]
-        axis, doubt = given, ""
-        if given is None and len(others) == 1:
-            axis = others[0]
-        elif given is None and len(others) == 2:
-            shapes = [s[hook.array] for s in self._cropped_shapes]
-            shapes = [shape for shape in shapes if len(shape) == value.ndim]
-            grows = [a for a in others if any(shape[a] != value.shape[a] for shape in shapes)]
-            if grows == others[1:]:
-                doubt = ", and its last axis grows with the input, as features do not"
-            else:
-                axis = others[1]
-        if axis is None or not -value.ndim <= axis < value.ndim or axis % value.ndim not in others:
-            raise InvalidArgumentError(
-                f"{described(hook, value)}{doubt}; say which axis holds the features: "
-                "feature_axis=1 for channels first, or -1 for channels last"
-            )
-        return batch.moved(axis % value.ndim)
-
-    def _arranged(self, hook: Hook, value: torch.Tensor, count: int) -> torch.Tensor:
-        """The value as `[samples, ..., features]`."""
-        batch: BatchAxis = self._batch[hook.array]
-        try:
-            items = batch.first(value, count).movedim(self._features[hook.array], -1)
-        except (IndexError, RuntimeError):
-            items = None
-        if items is None or len(items) != count:
-            raise InvalidArgumentError(
-                f"{described(hook, value)} for {count} samples, which does not fit the axes that "
-                "it had for other batches; hook another module"
-            )
-        return items
-
     def _find_mask_places(self) -> Ids | None:
         """For each of a sample's rows, its place in the mask, if all the hooks agree on one."""
         if self._mask is None or (mask := self._collate([0])[self._mask]).ndim != 2:
             return None
-        length, cropped, found = mask.shape[1], self._cropped(self._mask, 1), []
+        length, cropped, found = mask.shape[1], self._axes.cropped(self._mask, 1), []
         for hook in self._hooks:
-            grid = self._arranged(hook, self._base[hook.array], self._tried).shape[1:-1]
+            grid = self._axes.arranged(hook, self._axes.base[hook.array], self._axes.tried).shape[
+                1:-1
+            ]
             axes = [axis for axis, size in enumerate(grid) if size == length]
             if cropped:
-                smaller = self._arranged(hook, cropped[hook.array], self._tried).shape[1:-1]
+                smaller = self._axes.arranged(hook, cropped[hook.array], self._axes.tried).shape[
+                    1:-1
+                ]
                 axes = [axis for axis in axes if smaller[axis] == (length + 1) // 2]
             if len(axes) != 1:
                 return None

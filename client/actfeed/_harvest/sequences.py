@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from actfeed._harvest.cutting import Cut
+from actfeed._harvest.cutting import NO_TOKEN, Cut
 from actfeed_storage.base.dtypes import Array, Ids
 from actfeed_storage.read.native import NativeStore
 from actfeed_storage.tools.convert.rows import SOURCE_ROW
@@ -67,22 +67,23 @@ class Sequences(NamedTuple):
         starts = np.repeat(np.cumsum(self.lengths) - self.lengths, self.lengths)
         positions = (np.arange(len(starts)) - starts).astype(np.int32)
         columns = {"token": self.tokens, "doc": self.docs, "position": positions}
-        if special is not None:
+        if self.tokens[0] == NO_TOKEN:
+            del columns["token"]
+        elif special is not None:
             columns["special"] = np.isin(self.tokens, special)
         columns.update(self.labels)
         return columns if self.kept is None else {n: v[self.kept] for n, v in columns.items()}
 
     def difference(self, store: NativeStore) -> str:
         """Describes the first place at which the store has other rows. Or empty."""
+        unit = "rows" if self.tokens[0] == NO_TOKEN else "tokens"
         for name, ours in self.columns().items():
             ours = ours[: max(0, store.rows - self.row)]
             theirs = (
                 store.reader(name).read_rows(self.row, self.row + len(ours)) if ours.size else ours
             )
             if (differs := (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))).any():
-                what = (
-                    f"values of {name!r}" if name in self.labels.keys() - {SOURCE_ROW} else "tokens"
-                )
+                what = f"values of {name!r}" if name in self.labels.keys() - {SOURCE_ROW} else unit
                 return f"the {what} differ from row {self.row + differs.argmax():,}"
         return ""
 

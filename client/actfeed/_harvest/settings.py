@@ -10,7 +10,14 @@ from actfeed_proto.spelling import option
 from actfeed_storage.format.manifest import check_array_name
 
 DEFAULT_BATCH_SIZE = 16
-_FIX_ROWS = ("pack", "shuffle_documents", "where", "no_special_tokens", "keep_field")
+_FIX_ROWS = (
+    "pack",
+    "shuffle_documents",
+    "where",
+    "no_special_tokens",
+    "keep_field",
+    "target_field",
+)
 _FOR_TEXT = ("field", "encoding", "context", "bos", *_FIX_ROWS)
 
 
@@ -30,6 +37,9 @@ class Settings:
     where: str | None = None
     no_special_tokens: bool = False
     keep_field: str | Iterable[str] = ()
+    target_field: str | None = None
+    medium: str | None = None
+    """Which of "images" and "audio" was given, if one was."""
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "context", "max_rows"):
@@ -47,12 +57,25 @@ class Settings:
             raise InvalidArgumentError(
                 f'{option("where")} ({self.where!r}) must be a filter, such as "position > 0"'
             )
+        if self.pack and (other := self.medium or (self.target_field and "target_field")):
+            raise InvalidArgumentError(
+                f"{option('pack')} joins texts, so it cannot go with {option(other)}; leave it out"
+            )
         object.__setattr__(self, "keep_field", _field_specs(self.keep_field))
 
     @functools.cached_property
     def kept_fields(self) -> dict[str, str]:
         """The field that each column comes from."""
         return dict(map(_column_and_field, self.keep_field))
+
+    @property
+    def has_tokens(self) -> bool:
+        return self.medium is None or self.target_field is not None
+
+    @property
+    def needs_corpus(self) -> bool:
+        """Whether the store lacks some of what the model read, which computing rows again needs."""
+        return any(given is not None for given in (self.where, self.target_field, self.medium))
 
     def for_text(self) -> list[str]:
         """The names of the settings that were given and that only documents use."""

@@ -4,18 +4,18 @@ import bisect
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from actfeed._harvest.choosing import Chooser
-from actfeed._harvest.corpus import Document
-from actfeed._harvest.cutting import Cut, Progress, Tokenised
+from actfeed._harvest.corpus import Document, Media
+from actfeed._harvest.cutting import Cut, Cutter, Progress, Tokenised
 from actfeed._harvest.labels import Labels
 from actfeed._harvest.sequences import Sequences
 from actfeed._harvest.settings import Settings
-from actfeed._harvest.tokens import Encoder, Numbered, length_of
+from actfeed._harvest.tokens import Numbered, length_of
 from actfeed_proto.errors import Error, MismatchError
 from actfeed_storage.base.dtypes import Array
 from actfeed_storage.tools.convert.rows import SOURCE_ROW
@@ -24,6 +24,19 @@ from actfeed_storage.write.team import Team, together
 # For each rank: enough at a time to keep a tokenizer's threads busy.
 _GROUP_DOCUMENTS = 1024
 _GROUP_LENGTH = 1 << 19  # Characters. A tokenizer holds about 100 bytes for each as it works.
+
+
+class AnyEncoder(Protocol):
+    """That of text, or of images or audio."""
+
+    makers: set[str | None]
+
+    @property
+    def special(self) -> Sequence[int]: ...
+
+    def cutter(self) -> Cutter: ...
+
+    def encode(self, documents: Sequence[Numbered]) -> Iterator[Tokenised]: ...
 
 
 class Start(NamedTuple):
@@ -72,7 +85,7 @@ class TokenStream:
     def __init__(
         self,
         documents: Iterable[Numbered],
-        encoder: Encoder,
+        encoder: AnyEncoder,
         labels: Labels,
         chooser: Chooser | None,
         settings: Settings,
@@ -204,11 +217,11 @@ class TokenStream:
     def _read_group(self) -> tuple[list[Tokenised], list[tuple[str, int]], Error | None]:
         """The documents before the first error; the digest and `length` after each; that error."""
         read: list[tuple[str, int]] = []
+        group: list[Numbered] = []
         unreadable: list[Error] = []
         size = self._team.size
 
         def own_share() -> _Share:
-            group: list[Numbered] = []
             try:
                 self._fill(group)
             except Error as error:
@@ -224,12 +237,14 @@ class TokenStream:
                     f"rank {rank} reads other documents than rank 0, from number "
                     f"{self.next.document:,} on; give every rank the whole corpus, in one order"
                 )
-        documents = []
-        for place in range(len(read)):
+        documents: list[Tokenised] = []
+        for place, (_, document) in enumerate(group):
             share = shares[place % size]
             if place // size == len(share.documents):
                 return documents, read, share.error
-            documents.append(share.documents[place // size])
+            found = share.documents[place // size]
+            # Every rank has read the source, so it was not sent.
+            documents.append(found._replace(source=document.source) if document.source else found)
         return documents, read, unreadable[0] if unreadable else None
 
     def _fill(self, group: list[Numbered]) -> None:
@@ -251,7 +266,17 @@ class TokenStream:
         return _Share(documents, error, self._encoder.makers, self._hash.hexdigest())
 
     def _digest_with(self, document: Document) -> str:
-        content = document.content
+        self._hash_content(document.content)
+        if document.fields:
+            self._hash.update(_as_json(document.fields))
+        if isinstance(source := document.source, Media):
+            self._hash.update(source.stamp)
+        elif source:
+            self._hash_content(source.content)
+        self.length += length_of(document)
+        return self._hash.hexdigest()[:32]
+
+    def _hash_content(self, content: Any) -> None:
         if isinstance(content, str):
             kind, data = 1, content.encode()
         elif isinstance(content, list):
@@ -260,10 +285,6 @@ class TokenStream:
             kind, data = 0, content.astype("<i8").tobytes()
         self._hash.update(b"%d %d " % (kind, len(data)))
         self._hash.update(data)
-        if document.fields:
-            self._hash.update(_as_json(document.fields))
-        self.length += length_of(document)
-        return self._hash.hexdigest()[:32]
 
 
 def _as_json(value: Any) -> bytes:

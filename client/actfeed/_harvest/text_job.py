@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from actfeed._harvest.batchers import Batch, TextBatcher
+from actfeed._harvest.batchers import Batch, Batcher
 from actfeed._harvest.job import AtLeast, HarvestJob, Target
 from actfeed._harvest.replay import Replay, with_mark
 from actfeed._harvest.sequences import Sequences, StoredSequences, batches_over
@@ -28,7 +28,8 @@ class CorpusSize(NamedTuple):
 class TextJob(HarvestJob):
     """Creating one finds the store's rows in the corpus, and tokenises the first new ones.
 
-    Its bookmarks hold `notes` too. A filtered harvest needs a `replay`.
+    Its bookmarks hold `notes` too. It needs a `replay` if the store lacks some of what the model
+    read: the tokens that a filter left out, or the documents' sources.
     """
 
     def __init__(
@@ -37,7 +38,7 @@ class TextJob(HarvestJob):
         key: Mapping[str, Any],
         settings: Settings,
         stream: TokenStream,
-        batcher: TextBatcher,
+        batcher: Batcher,
         size: CorpusSize,
         replay: Replay | None,
         notes: Mapping[str, Any],

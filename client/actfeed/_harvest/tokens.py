@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from actfeed._core.arguments import warn
 from actfeed._harvest.chats import ROLE, ChatTemplate, Rendered
-from actfeed._harvest.corpus import Document
+from actfeed._harvest.corpus import Document, Media
 from actfeed._harvest.cutting import Added, Cutter, Frame, Tokenised
 from actfeed._harvest.labels import Label, Named, field_label
 from actfeed._harvest.settings import Settings
@@ -25,10 +26,12 @@ Numbered = tuple[int, Document]
 
 
 def length_of(document: Document) -> int:
-    """Its characters or token ids."""
+    """Its characters or token ids, with those of its source."""
+    source = document.source
+    more = source.length if isinstance(source, Media) else length_of(source) if source else 0
     if isinstance(chat := document.content, list):
-        return sum(len(str(message)) for message in chat)
-    return len(document.content)
+        return more + sum(len(str(message)) for message in chat)
+    return more + len(document.content)
 
 
 class Encoder:
@@ -37,6 +40,8 @@ class Encoder:
     Attributes:
         makers: The tokenizers that made the ids so far. None stands for the model's own.
     """
+
+    columns: Sequence[str] = ()
 
     def __init__(
         self, model: Any, tokenizer: Any, settings: Settings, unloaded: Error | None = None
@@ -66,14 +71,18 @@ class Encoder:
         self._warned = False
 
         is_bare = tokenizer is None or settings.no_special_tokens
-        prefix, suffix = ([], []) if is_bare else _frame(tokenizer)
+        self._side = "text" if settings.target_field is None else "text_target"
+        prefix, suffix = ([], []) if is_bare else _frame(tokenizer, self._side)
         if settings.bos and not bos:
             raise InvalidArgumentError(
                 f"the tokenizer has no BOS token; leave out {option('bos=True')}"
             )
         first = bos[:1] if settings.bos else []
-        self._bare_frame = Frame(tuple(first))
         prefix = prefix if not first or prefix[:1] == first else first + prefix
+        if settings.target_field is not None:
+            prefix, suffix = _decoder_frame(model, prefix, suffix)
+            first = prefix[:1]
+        self._bare_frame = Frame(tuple(first))
         self._text_frame = Frame(tuple(prefix), tuple(suffix))
         self._separator: Added = ()
         if settings.pack:
@@ -180,7 +189,7 @@ class Encoder:
                 documents, refusal = documents[:place], error
                 break
         texts = [d.content for d in documents if isinstance(d.content, str)]
-        of_texts = iter(_encode(self._tokenizer, texts)["input_ids"] if texts else ())
+        of_texts = iter(_encode(self._tokenizer, texts, self._side)["input_ids"] if texts else ())
         of_chats = self._encoded_chats(chats)
         for document in documents:
             if isinstance(content := document.content, str):
@@ -234,17 +243,20 @@ class Encoder:
             warn(message)
 
 
-def _encode(tokenizer: Any, texts: list[str], *, special: bool = False, **options: bool) -> Any:
+def _encode(
+    tokenizer: Any, texts: list[str], side: str = "text", *, special: bool = False, **options: bool
+) -> Any:
     # The tokenizer's own settings for padding and truncation must not add or lose a token.
-    return tokenizer(
-        texts, add_special_tokens=special, padding=False, truncation=False, verbose=False, **options
-    )
+    options |= dict.fromkeys(("padding", "truncation", "verbose"), False)
+    if side == "text":
+        return tokenizer(texts, add_special_tokens=special, **options)
+    return tokenizer(text_target=texts, add_special_tokens=special, **options)
 
 
-def _frame(tokenizer: Any) -> tuple[list[int], list[int]]:
+def _frame(tokenizer: Any, side: str) -> tuple[list[int], list[int]]:
     """The special tokens that the tokenizer puts before and after a text."""
     [bare], [framed] = (
-        _encode(tokenizer, ["a"], special=special)["input_ids"] for special in (False, True)
+        _encode(tokenizer, ["a"], side, special=special)["input_ids"] for special in (False, True)
     )
     for start in range(len(framed) - len(bare) + 1):
         if framed[start : start + len(bare)] == bare:
@@ -254,6 +266,23 @@ def _frame(tokenizer: Any) -> tuple[list[int], list[int]]:
     )
 
 
+def _decoder_frame(model: Any, prefix: list[int], suffix: list[int]) -> tuple[list[int], list[int]]:
+    """A decoder reads its target one place to the right, so the last special token drops out."""
+    start = _ids_of(model.config, "decoder_start_token_id") or _ids_of(
+        getattr(model, "generation_config", None), "decoder_start_token_id"
+    )
+    if len(suffix) > 1 and hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        # mBART starts with the token of the language, which ends its target.
+        labels = torch.tensor([suffix])
+        start = model.prepare_decoder_input_ids_from_labels(labels)[0, :1].tolist()
+    if not start:
+        raise InvalidArgumentError(
+            "the model does not say how its decoder starts; set decoder_start_token_id in its "
+            "configuration"
+        )
+    return (prefix if prefix[:1] == start else start + prefix), suffix[:-1]
+
+
 def _ids_of(holder: Any, attribute: str) -> list[int]:
     value = getattr(holder, attribute, None)
     return [] if value is None else [value] if isinstance(value, int) else list(value)
@@ -261,6 +290,7 @@ def _ids_of(holder: Any, attribute: str) -> list[int]:
 
 def _context(config: Any, tokenizer: Any, asked: int | None) -> int:
     positions = getattr(config, "max_position_embeddings", None)
+    positions = positions or getattr(config, "max_target_positions", None)
     positions = positions if isinstance(positions, int) and positions > 0 else None
     if asked is None:
         limits = (positions, getattr(tokenizer, "model_max_length", None), _DEFAULT_CONTEXT)

@@ -68,6 +68,8 @@ def write_job(
         stack.callback(committer.close)
         report(committer.rows)
         _lay_out(where, committer, job, reader, options)
+        for key, data in job.attachments.items() if isinstance(job, OpenJob) else ():
+            sink.put(key, data)
         committer.manifest = centred_on_job(sink, committer.manifest, job, reader, options)
         committer.change(finished=_is_finished(committer.manifest, job, described))
         if committer.rows:

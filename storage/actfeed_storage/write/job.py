@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +40,8 @@ class OpenJob(ABC):
     """What the store holds, which the job has found to be its own first rows."""
     known: int
     """The rows found so far. They go beyond `after` if there are any more."""
+    attachments: Mapping[str, bytes] = MappingProxyType({})
+    """Files to publish, by their keys, before any more rows."""
 
     @property
     @abstractmethod

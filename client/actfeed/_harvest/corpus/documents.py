@@ -29,6 +29,8 @@ class Document(NamedTuple):
     """If a mask has already removed the padding, which of the record's ids are left."""
     unclear_mask: tuple[str, Array] | None = None
     """The name and the values of a mask that may or may not mark padding."""
+    source: Any = None
+    """What the model reads besides the content: a `Media`, or a target's source `Document`."""
 
     @property
     def masked(self) -> bool:
@@ -74,7 +76,7 @@ class Corpus:
         if isinstance(value, str):
             _check_text(value, where)
             return document
-        if _is_null(value):
+        if is_null(value):
             if not self._warned:
                 self._warned = True
                 warn(f"{where} is null, so it gives no rows; nor will any other that is null")
@@ -90,7 +92,7 @@ class Corpus:
             )
         document = document._replace(content=ids)
         name = masks.mask_name(names)
-        if name is None or _is_null(mask := record.typed(name)):
+        if name is None or is_null(mask := record.typed(name)):
             return document
         return _with_mask(document, name, _sequence(mask, where))
 
@@ -105,7 +107,7 @@ def _typed(record: Record, field: str) -> Any:
     return value
 
 
-def _is_null(value: Any) -> bool:
+def is_null(value: Any) -> bool:
     """pandas has two spellings of its own: NaN and NA."""
     nan = isinstance(value, float) and math.isnan(value)
     return value is None or nan or type(value).__name__ == "NAType"

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from actfeed._core.arguments import warn
@@ -15,6 +15,7 @@ from actfeed_storage.tools.importers.arrow import saved_files
 from actfeed_storage.tools.importers.files import natural_order, visible_entries
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+_Choose = Callable[[list[Path]], list[Path]]
 
 _METADATA = (
     *(RECORD, "dataset_info.json", "dataset_infos.json", "dataset_dict.json"),
@@ -28,6 +29,15 @@ _SPLITS = {"train", "test", "validation", "valid", "val", "dev"}
 
 def find_files(paths: Paths) -> list[Path]:
     """The files in the order given. A folder stands for the corpus files below it."""
+    return _found(paths, _corpus_files)
+
+
+def find_media(paths: Paths, suffixes: Collection[str]) -> list[Path]:
+    """As `find_files`, where a folder stands for its files that have these suffixes."""
+    return _found(paths, lambda files: [path for path in files if path.suffix.lower() in suffixes])
+
+
+def _found(paths: Paths, choose: _Choose) -> list[Path]:
     if isinstance(paths, set | frozenset):  # Ranks and later runs must agree on the order.
         paths = natural_order(map(Path, paths))
     found: list[Path] = []
@@ -35,17 +45,21 @@ def find_files(paths: Paths) -> list[Path]:
         path = Path(given).expanduser()
         if not path.exists():
             raise NotFoundError(f"there is no file {path}; check the path")
-        found += _corpus_files(path) if path.is_dir() else [path]
+        found += _chosen(path, choose) if path.is_dir() else [path]
     return found
 
 
-def _corpus_files(folder: Path) -> list[Path]:
-    files = list(_files_below(folder))
-    chosen = (
+def _corpus_files(files: list[Path]) -> list[Path]:
+    return (
         [path for path in files if _PREFERRED.search(path.name)]
         or [path for path in files if format_of(path) in SUFFIXES]
         or (files if len(set(map(format_of, files))) == 1 else [])
     )
+
+
+def _chosen(folder: Path, choose: _Choose) -> list[Path]:
+    files = list(_files_below(folder))
+    chosen = choose(files)
     taken = set(chosen)
     others = [path.relative_to(folder) for path in files if path not in taken]
     if not chosen:
