@@ -11,6 +11,7 @@ from tests.ranks import forkserver, run_ranks
 from tests.support import ids_of
 
 accelerate = pytest.importorskip("accelerate")
+pytestmark = pytest.mark.slow
 
 
 def accelerator_with(**options):

@@ -12,7 +12,10 @@ import pytest
 import actfeed
 from tests.docs import ROOT
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("optax"), reason="needs jax and optax")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("optax"), reason="needs jax and optax"),
+]
 
 # The example, which also says what it handed to JAX.
 WATCHED = """

@@ -10,7 +10,7 @@ from tests.frameworks.recipe import Spy
 from tests.support import ids_of
 
 L = pytest.importorskip("lightning.pytorch")
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:lightning")]
 
 
 def fit(train, held_out=None, *, saves=None, resume=None, package=L, **options):

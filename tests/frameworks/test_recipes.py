@@ -5,7 +5,7 @@ import actfeed
 from tests.frameworks.recipe import run_on_two_ranks
 from tests.support import rows_for
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 @pytest.fixture

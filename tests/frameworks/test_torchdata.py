@@ -10,7 +10,10 @@ from tests.ranks import forkserver, run_ranks
 from tests.support import ids_of, write_store
 
 StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'"),
+]
 
 
 def loader_of(dataset, workers=2, **options):

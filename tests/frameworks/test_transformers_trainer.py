@@ -7,6 +7,7 @@ from tests.support import ids_of
 
 pytest.importorskip("accelerate")
 transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
