@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actfeed._harvest.chats import PLAIN, ROLE, ROLES
+from actfeed._harvest.corpus.documents import is_null
 from actfeed._harvest.cutting import Tokenised
 from actfeed_proto.errors import InvalidArgumentError
 from actfeed_proto.spelling import option
@@ -39,7 +40,7 @@ def field_label(
         value = record
         for part in field.split("."):
             value = value.get(part) if isinstance(value, Mapping) else None
-    if value is None:
+    if is_null(value := _plain(value)):
         return None
     if isinstance(value, str):
         return _named(value)
@@ -61,17 +62,23 @@ def _named(name: str) -> Named:
     return Named([name], np.array(0))
 
 
+def _plain(value: Any) -> Any:
+    """In Python's own types. As with token ids, a batch of one list stands for that list."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple) and len(value) == 1:
+        return only if isinstance(only := _plain(value[0]), list | tuple) else [only]
+    return value
+
+
 def _values(what: str, value: Any) -> Array:
     """As text, or in one of `_NUMBERS`."""
-    plain = value.tolist() if hasattr(value, "tolist") else value
-    each = plain if isinstance(plain, list | tuple) else [plain]
-    kinds = set(map(type, each))
-    if isinstance(plain, list | tuple) and kinds == {str}:
-        return np.array(plain)
+    kinds = set(map(type, value if isinstance(value, list | tuple) else [value]))
+    if str in kinds and kinds <= {str, type(None)}:
+        return np.array([each or "" for each in value])
     if kinds <= {bool, int, float}:
         dtype = "float64" if float in kinds else "int64" if int in kinds else "bool"
         try:
-            return np.array(plain, dtype)
+            return np.array(value, dtype)
         except OverflowError:
             pass
     raise InvalidArgumentError(
@@ -154,6 +161,8 @@ class Labels:
             label = _named("") if label is None else label
             if isinstance(label, Named):
                 return np.asarray(self._books[name].codes(label.names)[label.places])
+        elif label is None and dtype == "float64":
+            return np.array(np.nan)
         elif isinstance(label, np.ndarray):
             with np.errstate(invalid="ignore"):
                 values = label.astype(dtype)
@@ -162,6 +171,6 @@ class Labels:
         found = "text" if isinstance(label, Named) else "missing" if label is None else label.dtype
         raise InvalidArgumentError(
             f"the field {self._fields[name]!r} of {where} is {found}, but the first documents made "
-            f"its column {'text' if name in self._books else dtype}; mend the record, or give the "
-            "first one a value of the wider type"
+            f"its column {'text' if name in self._books else dtype}; give every record a value "
+            "of one type"
         )

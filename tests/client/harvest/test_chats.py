@@ -4,6 +4,7 @@ import datetime
 import json
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -174,6 +175,25 @@ def test_kept_fields_have_a_value_for_each_token_but_the_padding(tmp_path):
     assert by_sequence(store, "token") == [[BOS, 5, 6], [BOS, 7, 8], [BOS, 9]]
     assert by_sequence(store, "n") == [[-1, 1, 2], [-1, 3, 4], [-1, 5]]
     assert named(tmp_path / "s", "tag") == ["", "a", "b", "", "b", "c", "", "a"]
+
+
+def test_a_tables_nulls_are_missing_values_and_a_batch_of_one_is_its_list(tmp_path):
+    table = pd.DataFrame(
+        {
+            "input_ids": [[[5, 6]], [[7]]],
+            "nan": [np.nan, "a"],
+            "na": pd.array(["b", None], dtype="string"),
+            "score": pd.array([None, 0.5], dtype="Float64"),
+            "tag": [[["c", None]], [["d"]]],
+        }
+    )
+    path, fields = tmp_path / "s", ["nan", "na", "score", "tag"]
+    with pytest.raises(InvalidArgumentError, match=r"'score', row 0 holds NaN.*allow_nonfinite"):
+        harvest(path, table, keep_field=fields)
+    store = harvest(path, table, keep_field=fields, allow_nonfinite=True, overwrite=True)
+    np.testing.assert_equal(store["score"], [np.nan, np.nan, 0.5])
+    names = [named(path, field) for field in ("nan", "na", "tag")]
+    assert names == [["", "", "a"], ["b", "b", ""], ["c", "", "d"]]
 
 
 @pytest.mark.parametrize(
