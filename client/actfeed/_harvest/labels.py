@@ -120,18 +120,20 @@ class Labels:
                 )
             self.dtypes[name] = stored.arrays[name].dtype if stored else self._dtype(name, first)
             if self.dtypes[name] == _CODES:
-                known = ROLES if name not in self._fields else ()
+                known = ROLES if self._is_for_chats(name) else ()
                 self._books[name] = Codebook(name, stored.names.get(name, ()) if stored else known)
 
     def coded(self, document: Tokenised) -> Tokenised:
         """The document with an array of its column's type for each label."""
         if not (len(document.ids) and (self.dtypes or document.labels)):
             return document
-        labels = {ROLE: _named(PLAIN), **document.labels}
+        labels = dict(document.labels)
+        if labels.get(ROLE) is None and self._is_for_chats(ROLE):
+            labels[ROLE] = _named(PLAIN)
         if ROLE in document.labels and ROLE not in self.dtypes:
             raise InvalidArgumentError(
                 f"{document.where} is a chat, but the corpus starts with none, so the store has no "
-                f"{ROLE!r} column; put a chat first, or harvest the chats to a store of their own"
+                f"{ROLE!r} column; harvest it anew with {option('keep_field=')} {ROLE}"
             )
         coded = {name: self._coded(document.where, name, labels[name]) for name in self.dtypes}
         return document._replace(labels=coded)
@@ -143,9 +145,13 @@ class Labels:
         """All so far, or as they were at these `counts`."""
         return {name: self._books[name].names[:n] for name, n in (counts or self.counts()).items()}
 
+    def _is_for_chats(self, name: str) -> bool:
+        """Keeping the field "role" asks for that column before any chat has come."""
+        return name == ROLE == self._fields.get(name, ROLE)
+
     def _dtype(self, name: str, first: Sequence[Tokenised]) -> str:
         found = [label for each in first if (label := each.labels.get(name)) is not None]
-        if not found and first:
+        if not found and first and not self._is_for_chats(name):
             raise InvalidArgumentError(
                 f"none of the first {len(first):,} documents has a field {self._fields[name]!r}; "
                 f"check {option('keep_field=')}"

@@ -141,7 +141,7 @@ class Encoder:
             name: field_label(document.where, document.fields, field, count, real)
             for name, field in self._settings.kept_fields.items()
         }
-        if roles is not None and ROLE in labels:
+        if roles is not None and labels.get(ROLE) is not None:
             raise InvalidArgumentError(
                 f"{document.where} is a chat, which has a {ROLE!r} column of its own; rename the "
                 f"field with {option('keep_field=')} NAME=FIELD"

@@ -59,7 +59,8 @@ def test_sharegpt_parquet_and_lists_of_parts_give_the_same_rows(tmp_path):
     pq.write_table(
         pa.table({"messages": [[{**turns[0], "name": "a"}, turns[1]]]}), tmp_path / "a.parquet"
     )
-    for name in ("sharegpt.jsonl", "parts.jsonl", "a.parquet"):
+    (tmp_path / "string.jsonl").write_text(json.dumps({"messages": json.dumps(turns)}))
+    for name in ("string.jsonl", "sharegpt.jsonl", "parts.jsonl", "a.parquet"):
         store = harvest(tmp_path / f"{name}.zarr", None, files=tmp_path / name)
         np.testing.assert_equal(store, expected)
 
@@ -148,6 +149,14 @@ def test_a_template_that_writes_the_date_resumes_on_another_day(tmp_path, monkey
 def test_a_chat_that_cannot_be_read_is_named(tmp_path, documents, tokenizer, message):
     with pytest.raises(InvalidArgumentError, match=message):
         harvest(tmp_path / "s", documents, tokenizer=tokenizer)
+
+
+def test_chats_may_follow_much_text_if_the_role_is_kept(tmp_path):
+    harvest(tmp_path / "s", [*["w5"] * 1024, chat("user", "w6")], keep_field="role", pack=True)
+    assert (words_of(tmp_path / "s", "text").count("w5"), words_of(tmp_path / "s", "user")) == (
+        1024,
+        "w6",
+    )
 
 
 def test_kept_fields_have_a_value_for_each_document(tmp_path):

@@ -1,5 +1,7 @@
 """Picks the document out of each record: its text, its token ids or its chat."""
 
+import contextlib
+import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +15,8 @@ from actfeed_proto.errors import InvalidArgumentError
 from actfeed_storage.base.dtypes import Array
 from actfeed_storage.tools.importers import masks
 
-_FIELDS = ("text", "input_ids", "tokens", "messages", "conversations", "conversation")
+_CHATS = ("messages", "conversations", "conversation")
+_FIELDS = ("text", "input_ids", "tokens", *_CHATS)
 
 
 class Document(NamedTuple):
@@ -71,6 +74,8 @@ class Corpus:
             names = list(value)
             field = first_field(names, self._candidates, where)
             value = _typed(record, field) if field in _FIELDS[1:] else plain(value[field])
+            if field in _CHATS and self._candidates is _FIELDS:
+                value = _parsed_chat(value)
         fields = {name: record.typed(name) for name in self._others if name in names}
         document = Document(where, value, fields, record.made_by)
         if isinstance(value, str):
@@ -104,6 +109,14 @@ def _typed(record: Record, field: str) -> Any:
         raise InvalidArgumentError(
             f"{record.where} has {value!r:.60} as its {field}; write that cell as a JSON list"
         )
+    return value
+
+
+def _parsed_chat(value: Any) -> Any:
+    """Datasets whose messages differ in their keys often keep each chat as JSON."""
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        if isinstance(chat := json.loads(value), list) and all(isinstance(m, dict) for m in chat):
+            return chat
     return value
 
 
