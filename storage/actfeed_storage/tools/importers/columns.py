@@ -31,7 +31,7 @@ def entries_of(batch: Any) -> Entries:
     if not nested:  # With one vector a record, a list of token ids is the text that it came from.
         columns |= {name: None for name in lists if name in SHARED}
     main = max(nested, key=lambda c: (is_float(c.values.dtype.name), c.values.size), default=None)
-    if main is None or not np.ptp(main.lengths):
+    if main is None or (main.lengths.any() and not np.ptp(main.lengths)):
         return {name: _stacked(each) for name, each in columns.items()}
     entries = {name: _end_to_end(name, each, main.lengths) for name, each in columns.items()}
     return entries | {SEQUENCES: Sequences(np.concatenate([[0], np.cumsum(main.lengths)]))}

@@ -56,22 +56,24 @@ class InputRows:
             zip(self._file_sets, self._owners, strict=True), 1
         ):
             contents = contents_of(file_set, settings)
+            lengths.append(_kept_in_spans(contents))
+            counts.append(int(lengths[-1].sum()))
+            sequences.append(len(lengths[-1]))
+            self.masked += math.prod(contents.lead) - counts[-1]
+            stamp.update(_stamp(file_set))
+            progress(done, len(self._file_sets))
+            if contents.starts is not None and contents.lead == (0,):
+                continue  # Empty sequences keep their numbers, but show no row's shape.
             if first is None:
                 first = file_set, contents.describe()
                 self._lay_out(contents)
                 own = contents.arrays.get(DOC)
                 self._shifts_docs = len(sources) > 1 and own is not None and own.dtype.kind in "iu"
             _check_alike(file_set, contents.describe(), *first)
-            lengths.append(_kept_in_spans(contents))
-            counts.append(int(lengths[-1].sum()))
-            sequences.append(len(lengths[-1]))
-            self.masked += math.prod(contents.lead) - counts[-1]
             self.findings.add(contents, sources[owner])
             self.labels.add(contents)
             if self._shifts_docs:
                 docs[owner] = widened(docs[owner], whole(contents.arrays[DOC]))
-            stamp.update(_stamp(file_set))
-            progress(done, len(self._file_sets))
         self.count = sum(counts)
         self.names = {n: ours for n, ours in self.names.items() if n not in self.labels.too_many}
         self.stamp = stamp.hexdigest()[:32]

@@ -54,8 +54,10 @@ def test_a_vector_a_record_gives_a_row_with_its_labels(source, imported, notes, 
 
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("layers", [False, True])
-def test_sequences_may_differ_in_length(source, imported, masked, layers):
-    lengths = [3, 1, 2, 2, 5, 0, 4]
+@pytest.mark.parametrize(
+    "lengths", [[3, 1, 2, 2, 5, 0, 4], [0, 0, 8, 9, 0, 0, 0], [9, 1, 0, 0, 0, 2, 5]]
+)
+def test_sequences_may_differ_in_length(source, imported, masked, layers, lengths):
     ids, x = np.arange(17), values(17, 2, 6) if layers else values(17, 6)
     kept = ids % 3 > 0 if masked else ids >= 0
 
@@ -69,7 +71,7 @@ def test_sequences_may_differ_in_length(source, imported, masked, layers):
     assert got["token"].tolist() == ids[kept].tolist()
     assert got["doc"].tolist() == got["y"].tolist() == docs.tolist()
     assert got["position"].tolist() == [(docs[:n] == doc).sum() for n, doc in enumerate(docs)]
-    assert got[None] == np.unique(np.cumsum(np.bincount(docs))).tolist()
+    assert got[None] == np.cumsum(np.unique(docs, return_counts=True)[1]).tolist()
 
 
 def test_rows_can_be_read_in_any_order_as_ranks_and_reruns_do(source):
@@ -108,6 +110,7 @@ def test_a_saelens_cache_from_the_hub_names_its_model(source, imported, notes, t
         ({"x": [[[1.0, 2], [3.0]]]}, "vectors that differ in length"),
         ({"x": [[[1.0]], [[2.0], [3.0]]], "tokens": [[1, 2], [3]]}, "one entry for each token"),
         ({"text": ["a", "b"]}, "no activations"),
+        ({"x": pa.array([[], []], pa.list_(pa.list_(pa.float32())))}, "holds no rows"),
     ],
 )
 def test_columns_that_are_not_tensors_are_refused(source, imported, columns, message):
