@@ -166,11 +166,11 @@ def test_ranks_give_the_rows_of_one_and_compute_dropped_ones_again(tmp_path, kin
     with serve({name: tmp_path / name for name in ("live", "whole")}) as daemon:
         reading = {"server": daemon.address, "follow": True, "batch_size": 40, "span_rows": 48}
         with actfeed.Feed("whole", **reading) as feed:
-            expected = [x.tolist() for x in feed.iter_steps(14)]
+            expected = [x.tolist() for x in feed.iter_steps(15)]
         harvesting = in_background(run_ranks, 2, _write, tmp_path / "live", kind, 9_000)
         with actfeed.Feed("live", **reading) as feed:
-            assert [x.tolist() for x in feed.iter_steps(8)] == expected[:8]
+            assert [x.tolist() for x in feed.iter_steps(9)] == expected[:9]
             assert open_store(tmp_path / "live").manifest.dropped[0].stop > 80
             feed.seek(1)
-            assert [x.tolist() for x in feed.iter_steps(13)] == expected[1:]
-        harvesting.result(120)
+            assert [x.tolist() for x in feed.iter_steps(14)] == expected[1:]
+            harvesting.result(120)
