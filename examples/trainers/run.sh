@@ -26,6 +26,10 @@ check trainers 'sae_lens, sparsify' \
     torch==2.13.0 sae-lens==6.57.2 transformer-lens==4.5.0 transformers==5.23.0 datasets==5.2.0 \
     eai-sparsify==1.3.3
 
+# The hook names are compared with the last release that has HookedTransformer.
+check trainers-lens 'transformer_lens.loading_from_pretrained' \
+    torch==2.13.0 transformer-lens==3.9.0 transformers==5.27.1
+
 # Both need torchvision. overcomplete calls a function that matplotlib 3.11 has dropped, and
 # dictionary_learning's nnsight dates from transformers 4.
 check trainers-torchvision 'dictionary_learning, overcomplete' \
