@@ -1,4 +1,4 @@
-"""The manual's commands for hook points, images, audio and targets, on the models that they name."""
+"""The manual's commands for hook points, images, audio and targets, on the models they name."""
 
 import json
 
