@@ -67,9 +67,13 @@ class Engine:
 
     def reserve(self, nbytes: int, what: str) -> Reservation:
         """Rather than refuse, give up unused results, and then the streams that are at rest."""
-        for _ in range(_ROOM_ROUNDS):
-            if short := self.budget.shortfall(nbytes):
-                self.results.drop_unused(short)
+        rounds = _ROOM_ROUNDS
+        while rounds and nbytes <= self.budget.limit:
+            # Another call may be quicker to take the room, so only a reservation proves it.
+            with contextlib.suppress(LimitError):
+                return self.budget.reserve(nbytes, what)
+            if not self.results.drop_unused(self.budget.shortfall(nbytes)):
+                rounds -= 1
                 self._end_resting_streams(self.budget.shortfall(nbytes))
                 self.budget.shortfall(nbytes, wait_seconds=_ROOM_SECONDS)
         return self.budget.reserve(nbytes, what)

@@ -81,13 +81,15 @@ class ResultCache:
                 entry.used_at = time.monotonic()
             self.expire()
 
-    def drop_unused(self, nbytes: int) -> None:
-        """Free `nbytes`, or as many as there are, from the results that were used longest ago."""
+    def drop_unused(self, nbytes: int) -> bool:
+        """Free up to `nbytes` from the results that were used longest ago. False if none went."""
         with self._lock:
+            before = len(self._entries)
             for key, entry in self._unused():
                 if nbytes > 0:
                     nbytes -= entry.nbytes
                     self._drop(key)
+            return len(self._entries) < before
 
     def expire(self) -> None:
         """Drop the unused results that are too old, or too many."""

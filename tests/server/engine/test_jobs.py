@@ -348,6 +348,29 @@ def test_a_store_whose_reads_hang_takes_no_threads_from_another(big, store, monk
             freed.set()
 
 
+def test_unused_results_never_cause_a_refusal(big, monkeypatch):
+    """A column that is overwritten often fills the budget with its old weights and filters."""
+
+    def use(key):
+        with bench.engine.results.use(key, "", 0, lambda _: np.empty(1 << 16, "u1"), print):
+            pass
+
+    def reserve_after_a_rival(nbytes, what):
+        if what == "a stream" and rivals:
+            usage = bench.budget.usage()
+            if usage.limit - usage.reserved >= nbytes:
+                bench.callback(reserve(usage.limit - usage.reserved, rivals.pop()).release)
+        return reserve(nbytes, what)
+
+    with Bench(big, 1 << 20) as bench:
+        for key in range(20):
+            use(key)
+        reserve, rivals = bench.budget.reserve, ["a rival"] * 5
+        monkeypatch.setattr(bench.budget, "reserve", reserve_after_a_rival)
+        assert bench.engine.reserve(1 << 16, "a stream").nbytes == 1 << 16
+        assert not rivals
+
+
 def test_a_newcomer_cannot_take_the_memory_of_a_running_jobs_order(big):
     options = {"where": "row_id % 300 == 0", "shuffle": Window(rows=32, block_rows=1)}
     with job(big, 1, batch_size=4, **options) as bench:
