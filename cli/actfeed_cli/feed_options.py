@@ -28,6 +28,9 @@ Arrays = Annotated[
 ]
 Where = Annotated[str | None, Option(help="A filter, such as 'position > 0'.")]
 Subset = Annotated[str | None, Option(metavar="NAME", help="A stored subset.")]
+Weights = Annotated[
+    str | None, Option(metavar="COLUMN", help="Serve rows in proportion to this column.")
+]
 ShuffleMode = Annotated[Mode, Option(help="auto is global if the rows fit the default window.")]
 WindowRows = Annotated[int | None, Option(help="Rows in a window. Default: the store's.")]
 BlockRows = Annotated[int | None, Option(help="Stored rows in a block. Default: the store's.")]

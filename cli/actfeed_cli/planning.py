@@ -59,7 +59,7 @@ class Plan:
 
     def facts(self, documents: str | None, ranks: int) -> dict[str, Any]:
         feed, order = self._feed, self._order
-        mixing = {"stretches": stretch_mixing(order, feed.selection)}
+        mixing = {"stretches": stretch_mixing(order, feed.typical_rows)}
         if documents is not None:
             mixing["documents"] = self._document_mixing(documents)
         cost = estimate(feed, self._budget, ranks)
@@ -108,7 +108,14 @@ class Plan:
                 f"--batch-size ({spec.batch_size}) is larger than the {feed.order.count:,} rows "
                 "that are selected; lower it or widen the subset"
             )
-        return RowOrder(feed.selection, feed.pinned.rows, spec.seed, shuffle, spec.batch_size)
+        return RowOrder(
+            feed.selection,
+            feed.pinned.rows,
+            spec.seed,
+            shuffle,
+            spec.batch_size,
+            weights=feed.weights,
+        )
 
     def _document_mixing(self, column: str) -> Mixing:
         reader = self._feed.pinned.store.reader(column)

@@ -145,6 +145,15 @@ def test_the_shuffle_and_the_mixing_are_those_of_the_feed(acts):
     )
 
 
+def test_weights_count_in_the_memory_and_the_mixing(acts, tmp_path):
+    copy = shutil.copytree(acts, tmp_path / "acts.zarr")
+    actfeed.add_column(copy, "loss", np.float32(np.arange(ROWS) < 4000))
+    facts = plan(copy, "--weights=loss", "--documents=doc")
+    assert facts["least_memory"] > plan(copy)["least_memory"] + 8 * ROWS
+    for unit, distinct in (("stretches", 4), ("documents", 20)):
+        assert list(facts["mixing"][unit].values()) == pytest.approx([distinct] * 3, rel=0.01)
+
+
 def test_no_activations_are_read(acts, tmp_path):
     copy = shutil.copytree(
         acts, tmp_path / "acts.zarr", ignore=lambda at, _: ["c"] * (at[-2:] == "/x")
@@ -188,6 +197,7 @@ def test_a_plot_without_matplotlib_names_the_extra(acts, tmp_path, monkeypatch):
         (["--batch-size=40000"], "larger than the 32,768 rows"),
         (["--array=y"], "'doc', 'row_id', 'x'"),
         (["--array=\udcff"], "has no array '\\udcff'"),
+        (["--weights=loss"], "the columns are 'doc'"),
         (["--ranks=0"], "--ranks (0)"),
         (["--where=doc < 0"], "empty"),
         (["--shuffle=global", "--lanes=2"], "has no window"),

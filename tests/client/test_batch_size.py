@@ -170,7 +170,7 @@ def test_the_gpu_estimate_counts_parcels_intermediates_and_the_pool(open_feed):
     [
         *("--min-size=0", "--min-size=5000", "--max-size=3", "--seconds=0", "--prefetch=-1"),
         *("--window-rows=0", "--block-rows=0", "--lanes=5000", "--device=abacus", "--subset="),
-        *("--memory=1GiB", "--server=http://host", "--max-memory=1KiB"),
+        *("--memory=1GiB", "--server=http://host", "--max-memory=1KiB", "--weights="),
     ],
 )
 def test_the_command_names_its_own_flags(daemon, flag):

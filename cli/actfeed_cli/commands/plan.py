@@ -25,6 +25,7 @@ def command(
     arrays: options.Arrays = None,
     where: options.Where = None,
     subset: options.Subset = None,
+    weights: options.Weights = None,
     seed: Annotated[int, Option(help="Picks the order.")] = 0,
     shuffle: options.ShuffleMode = options.Mode.AUTO,
     window_rows: options.WindowRows = None,
@@ -57,11 +58,13 @@ def command(
         shuffle=options.shuffle_of(shuffle, window_rows, block_rows, lanes),
         subset_name=subset or "",
         where=where or "",
+        weights_column=weights or "",
     )
     ranks = whole_number("--ranks", ranks, 1, 1 << 20)
     budget = default_budget() if memory is None else parse_size(memory, "--memory")
     with ExitStack() as stack:
-        with progress_bar("Filtering", hidden=not (where and sys.stderr.isatty())) as progress:
+        hidden = not ((where or weights) and sys.stderr.isatty())
+        with progress_bar("Reading columns", hidden=hidden) as progress:
             plan = Plan(spec, budget, stack, progress)
         facts = plan.facts(documents, ranks)
         if as_json:

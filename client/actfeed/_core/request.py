@@ -135,10 +135,17 @@ def store_location(source: str | os.PathLike[str]) -> str:
 def checked_weights(weights: Any) -> str | GivenWeights | None:
     if weights is None:
         return None
+    if np.ma.is_masked(weights):
+        raise InvalidArgumentError(
+            "weights is a masked array, and the numbers under its mask would count; give "
+            "weights.filled(0), or leave those rows out with subset="
+        )
     if not isinstance(weights, str):
         return GivenWeights.from_user(to_numpy(weights, "weights"))
     if not weights:
-        raise InvalidArgumentError("weights is empty text; give a column's name, or leave it out")
+        raise InvalidArgumentError(
+            f"{option('weights')} is empty text; give a column's name, or leave it out"
+        )
     return arguments.text("weights", weights)
 
 

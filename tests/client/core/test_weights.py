@@ -139,6 +139,7 @@ def test_aligned_stores_share_weights_and_each_source_of_a_mixture_has_its_own(d
         ({"weights": "x"}, InvalidArgumentError, "needs one number a row"),
         ({"weights": ""}, InvalidArgumentError, "empty text"),
         ({"weights": []}, InvalidArgumentError, "has 0 entries"),
+        ({"weights": np.ma.masked_less(TOKENS, 5)}, InvalidArgumentError, "masked array"),
         ({"weights": 0.5}, InvalidArgumentError, r"has shape \[\]"),
         ({"weights": ["a"] * 1000}, InvalidArgumentError, "one number for each row"),
         ({"weights": np.ones(9), "subset": range(9)}, InvalidArgumentError, "the 1,000 rows"),
