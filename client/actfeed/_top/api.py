@@ -55,6 +55,8 @@ def top_examples(
         raise InvalidArgumentError(
             f"feed is a {type(feed).__name__}; give a Feed, an Aligned or a Mixture"
         )
+    if not callable(encode):
+        raise InvalidArgumentError(f"encode is {_described(encode)}; give a function of a batch")
     steps: Steps[Any] = feed
     source: AnySource = source_of(steps)
     if source.epoch.unit != "rows":
@@ -131,6 +133,7 @@ def _checked(codes: Any, rows: int, features: int | None) -> tuple[Tensor, Tenso
             f"encode returned {_described(values)} for a batch of {rows:,} rows; return "
             f"[{rows}, features], or the pair (values, indices). For several layers, flatten(1)"
         )
+    values = values.to_dense()
     if values.dtype not in (torch.float16, torch.bfloat16):
         values = values.float()
     if values.numel() and not values.max() < torch.inf:

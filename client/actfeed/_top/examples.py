@@ -13,7 +13,7 @@ from torch import Tensor
 from actfeed._top import pages
 from actfeed._top.ranking import NO_ROW
 from actfeed._top.text import AnySource, lines_around
-from actfeed_proto.errors import InvalidArgumentError, LimitError
+from actfeed_proto.errors import InvalidArgumentError, LimitError, StorageError
 from actfeed_storage.base.arguments import whole_number
 from actfeed_storage.io.durable import replace_file
 
@@ -92,7 +92,10 @@ class TopExamples:
                 "some features at a time, as in top[:50_000].save_html(...), or lower before="
             )
         page = pages.whole_page(title, self._summary(), self._contents(before, after))
-        replace_file(Path(path).expanduser(), page.encode())
+        try:
+            replace_file(Path(path).expanduser(), page.encode())
+        except OSError as error:
+            raise StorageError(f"cannot write {path} ({error}); choose another file") from error
 
     def _repr_html_(self) -> str:
         count = min(_NOTEBOOK_FEATURES, max(1, _NOTEBOOK_EXAMPLES // self.row_ids.shape[1]))

@@ -16,7 +16,13 @@ AnySource = StoreSource | ZipSource | MixSource
 
 _ROWS_AT_ONCE = 1 << 16
 # A feature can be about a line break or a control character, which would otherwise not be seen.
-_VISIBLE = {code: 0x2400 + code for code in range(32)} | str.maketrans("\n\t\x7f", "↵⇥␡")
+_VISIBLE: dict[int, int | str] = {code: 0x2400 + code for code in range(32)}
+_VISIBLE |= str.maketrans("\n\t\x7f", "↵⇥␡")
+# These have no symbol. They would break the line, or turn around the text that follows them.
+_VISIBLE |= {
+    code: f"⟨U+{code:04X}⟩"
+    for code in (*range(0x80, 0xA0), *range(0x2028, 0x202F), *range(0x2066, 0x206A))
+}
 
 
 class Line(NamedTuple):

@@ -82,6 +82,17 @@ def test_a_notebook_gets_the_first_features_as_escaped_text(top):
     assert "<script" not in cell
 
 
+def test_characters_that_break_or_reverse_a_line_are_spelled_out(top):
+    one = top[10]
+    one.tokenizer = tiny_tokenizer(words=[*WORDS[:10], "a\x85\u2028\u202eb", *WORDS[11:]])
+    assert "> a⟨U+0085⟩⟨U+2028⟩⟨U+202E⟩b</mark>" in one._repr_html_()
+
+
+def test_a_page_that_cannot_be_written_is_a_storage_error(top, tmp_path):
+    with pytest.raises(actfeed.errors.StorageError, match="choose another file"):
+        top.save_html(tmp_path)
+
+
 def test_a_tokenizer_that_was_forgotten_can_be_given_afterwards(top):
     one = top[10]
     one.tokenizer = None

@@ -143,11 +143,17 @@ def test_features_keep_their_numbers_when_picked(open_feed):
         (lambda x: x[:, : len(x) // 10], {}, "4 features, not 9"),
         (lambda x: x * torch.nan, {}, "NaN"),
         (lambda x: x, {"k": 0}, "k .0. must be"),
+        (torch.eye(16), {}, "give a function"),
     ],
 )
 def test_what_cannot_be_ranked_is_refused(open_feed, encoder, options, message):
     with pytest.raises(ValueError, match=message):
         actfeed.top_examples(open_feed(arrays="x"), encoder, **options)
+
+
+def test_strengths_may_be_a_sparse_tensor(open_feed):
+    top = actfeed.top_examples(open_feed(arrays="x"), lambda x: encode(x).to_sparse(), k=K)
+    assert_is_the_top_of(top, range(1000))
 
 
 def test_one_ranks_slice_is_not_taken_for_the_whole(open_feed):
