@@ -147,7 +147,10 @@ class RemoteFeed:
             while done < len(ids):
                 stop = min(len(ids), done + _GATHER_ROWS)
                 request = pb.GatherRequest(
-                    feed=self.spec, row_ids=ids[done:stop].tobytes(), quantized=True
+                    feed=self.spec,
+                    row_ids=ids[done:stop].tobytes(),
+                    quantized=True,
+                    arrays_digest=self.info.arrays_digest,
                 )
                 replies = link.replies("Gather", request)
                 for reply, first in replies:

@@ -298,7 +298,7 @@ class Shuffle(_message.Message):
     def __init__(self, mode: _Optional[_Union[Shuffle.Mode, str]] = ..., window_rows: _Optional[int] = ..., block_rows: _Optional[int] = ..., lanes: _Optional[int] = ...) -> None: ...
 
 class FeedInfo(_message.Message):
-    __slots__ = ("spec", "outputs", "count", "rows", "selection", "order_version", "advice", "names")
+    __slots__ = ("spec", "outputs", "count", "rows", "selection", "order_version", "advice", "names", "arrays_digest")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -307,6 +307,7 @@ class FeedInfo(_message.Message):
     ORDER_VERSION_FIELD_NUMBER: _ClassVar[int]
     ADVICE_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
+    ARRAYS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     spec: FeedSpec
     outputs: _containers.RepeatedCompositeFieldContainer[ArrayInfo]
     count: int
@@ -315,7 +316,8 @@ class FeedInfo(_message.Message):
     order_version: int
     advice: _containers.RepeatedScalarFieldContainer[str]
     names: Names
-    def __init__(self, spec: _Optional[_Union[FeedSpec, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[ArrayInfo, _Mapping]]] = ..., count: _Optional[int] = ..., rows: _Optional[int] = ..., selection: _Optional[str] = ..., order_version: _Optional[int] = ..., advice: _Optional[_Iterable[str]] = ..., names: _Optional[_Union[Names, _Mapping]] = ...) -> None: ...
+    arrays_digest: str
+    def __init__(self, spec: _Optional[_Union[FeedSpec, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[ArrayInfo, _Mapping]]] = ..., count: _Optional[int] = ..., rows: _Optional[int] = ..., selection: _Optional[str] = ..., order_version: _Optional[int] = ..., advice: _Optional[_Iterable[str]] = ..., names: _Optional[_Union[Names, _Mapping]] = ..., arrays_digest: _Optional[str] = ...) -> None: ...
 
 class StreamRequest(_message.Message):
     __slots__ = ("start", "credit")
@@ -436,14 +438,16 @@ class RowIdsRequest(_message.Message):
     def __init__(self, feed: _Optional[_Union[FeedSpec, _Mapping]] = ..., epoch: _Optional[int] = ..., batch: _Optional[int] = ..., mark: _Optional[_Union[Mark, _Mapping]] = ...) -> None: ...
 
 class GatherRequest(_message.Message):
-    __slots__ = ("feed", "row_ids", "quantized")
+    __slots__ = ("feed", "row_ids", "quantized", "arrays_digest")
     FEED_FIELD_NUMBER: _ClassVar[int]
     ROW_IDS_FIELD_NUMBER: _ClassVar[int]
     QUANTIZED_FIELD_NUMBER: _ClassVar[int]
+    ARRAYS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     feed: FeedSpec
     row_ids: bytes
     quantized: bool
-    def __init__(self, feed: _Optional[_Union[FeedSpec, _Mapping]] = ..., row_ids: _Optional[bytes] = ..., quantized: bool = ...) -> None: ...
+    arrays_digest: str
+    def __init__(self, feed: _Optional[_Union[FeedSpec, _Mapping]] = ..., row_ids: _Optional[bytes] = ..., quantized: bool = ..., arrays_digest: _Optional[str] = ...) -> None: ...
 
 class MomentsRequest(_message.Message):
     __slots__ = ("feed", "array", "sample", "cached_only")

@@ -173,9 +173,8 @@ def filled_spec(
         [spec.seed, shuffle_to_fields(spec.shuffle), spec.batch_size],
         *[spec.follow] * bool(spec.follow),
     )
-    layout = [[o.stacked, *((a.name, a.digest) for a in o.arrays)] for o in pinned.outputs]
     contents = [store.array_identity(name, rows) for name in pinned.readers]
-    fingerprint = _hash(order_key, layout, contents)
+    fingerprint = _hash(order_key, pinned.layout, contents)
     if spec.fingerprint and spec.fingerprint != fingerprint:
         raise MismatchError(
             f"store {spec.store!r} would give other batches than the feed was opened with: a "

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.errors import InvalidArgumentError, MismatchError
 from actfeed_server.engine.catalog import Snapshot
 from actfeed_server.engine.choice import ROW_PLAN_BYTES
 from actfeed_server.engine.engine import Engine
@@ -47,13 +47,24 @@ def row_ids(
 
 
 def gather(
-    engine: Engine, spec: FeedSpec, ids: Ids, caller: Caller, *, quantized: bool = False
+    engine: Engine,
+    spec: FeedSpec,
+    ids: Ids,
+    caller: Caller,
+    *,
+    quantized: bool = False,
+    arrays_digest: str = "",
 ) -> Iterator[tuple[Parcel, Bytes]]:
     """These rows in order, as parcels and their bytes. Each overwrites the bytes of the last."""
     spec = replace(spec, where="", weights_column="")  # Their columns may have been overwritten.
 
     def holding(snapshot: Snapshot) -> tuple[PinnedStore, Ids]:
         pinned = pin_store(snapshot, spec)
+        if arrays_digest and arrays_digest != pinned.arrays_digest:
+            raise MismatchError(
+                f"store {spec.store!r} holds other data than the feed was opened on, in an array "
+                "that was added later; serve an exact copy"
+            )
         return pinned, checked_ids(ids, pinned.rows, "the row ids")
 
     pinned, ids = engine.on_open_store(spec, holding)

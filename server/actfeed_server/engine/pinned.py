@@ -1,5 +1,7 @@
 """The store and the arrays that a request names, at the rows to which it is pinned."""
 
+import hashlib
+import json
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -56,6 +58,15 @@ class PinnedStore:
     def served_bytes(self) -> int:
         """One row of each output."""
         return sum(output.row_bytes for output in self.outputs)
+
+    @property
+    def layout(self) -> list[list[object]]:
+        """The outputs, with what the store's identity leaves out: the arrays added later."""
+        return [[o.stacked, *((a.name, a.digest) for a in o.arrays)] for o in self.outputs]
+
+    @property
+    def arrays_digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.layout).encode()).hexdigest()[:32]
 
     @cached_property
     def sendable_bits(self) -> list[int]:

@@ -60,7 +60,9 @@ def gather(engine: Engine, call: Call, request: pb.GatherRequest) -> None:
         raise InvalidArgumentError(f"{len(data):,} bytes are not a list of int64 row ids")
     ids = np.frombuffer(data, np.int64)
     spec = feed_spec(request.feed)
-    for parcel, rows in lookups.gather(engine, spec, ids, call, quantized=request.quantized):
+    for parcel, rows in lookups.gather(
+        engine, spec, ids, call, quantized=request.quantized, arrays_digest=request.arrays_digest
+    ):
         header = pb.Parcel(rows=[len(parcel.ids)], offsets=parcel.offsets, size=parcel.size)
         call.send(frames(header, [rows]))
         call.wait_sent()

@@ -121,6 +121,7 @@ def feed_info(feed: ResolvedFeed) -> pb.FeedInfo:
         order_version=ORDER_VERSION,
         advice=feed.advice(),
         names=_names(feed.pinned.store),
+        arrays_digest=feed.pinned.arrays_digest,
     )
 
 

@@ -11,6 +11,10 @@ import zarr
 
 import actfeed
 from actfeed.errors import MismatchError, UnavailableError
+from actfeed_storage.read.opening import open_store
+from actfeed_storage.write.column import add_arrays
+from actfeed_storage.write.job import Job
+from actfeed_storage.write.rows import WriteOptions
 from benchmarks import chaos
 from tests.daemons import DaemonProcess, eventually, metric, serve
 from tests.s3 import S3Server
@@ -86,6 +90,26 @@ def test_a_replica_with_other_data_is_refused_and_a_copy_is_used(store, tmp_path
         c.close()
         with pytest.raises(MismatchError, match=f"{b.address}.*other data"):
             next(iter(feed))
+
+
+@pytest.mark.parametrize("bits", [8, None])
+def test_gather_refuses_a_replica_that_was_given_another_array(tmp_path, open_feed, bits):
+    """Its rows would be wrong, and quantised ones would be expanded about the first's centre."""
+    first = write_store(tmp_path / "first", 50)
+    other = shutil.copytree(first, tmp_path / "other")
+    for shift, path in enumerate((first, other)):
+        job = Job(50, {}, lambda a, b, shift=shift: iter([{"y": rows_for(range(a, b)) + shift}]))
+        add_arrays(path, open_store(path).manifest, job, WriteOptions(quantize=bits))
+    copy = shutil.copytree(first, tmp_path / "copy")
+    with serve({"acts": first}) as a, serve({"acts": other}) as b, serve({"acts": copy}) as c:
+        replicas = [a.address, b.address, c.address]
+        feed = open_feed(server=replicas, arrays="y", batch_size=10, prefetch=0, timeout=0.3)
+        expected = feed.gather([7]).tolist()
+        a.close()
+        assert feed.gather([7]).tolist() == expected
+        c.close()
+        with pytest.raises(MismatchError, match="an array that was added later"):
+            feed.gather([7])
 
 
 def test_a_refusing_replica_does_not_end_the_wait_for_a_good_one(store, tmp_path, open_feed):
