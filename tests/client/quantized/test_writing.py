@@ -202,3 +202,21 @@ def test_import_and_convert_quantise_as_a_writer_does(tmp_path):
     assert "quantize" in refused.err
     assert run_cli("convert", again, tmp_path / "wide").code == 0
     assert_same_bits(stored(tmp_path / "wide"), served(x, 6))
+
+
+def test_a_copy_says_what_its_sources_had_lost_already(tmp_path):
+    x = activations(300, (2, 40))
+    small = write(tmp_path / "small", {"x": x, "token": np.arange(300)}, 4)
+    exact = write(tmp_path / "exact", {"x": x, "token": np.arange(300)}, None)
+    lost = {"bits": 4, "error": facts(small)["x"]["quantization_error"]}
+    cases = [
+        ([small], [], "unless you give --quantize", {"x": lost}),
+        ([small], ["--array", "x[1]", "--quantize", 8], "only the further loss", {"x_1": lost}),
+        ([exact, small], ["--shuffle"], "'x' lost precision", [{}, {"x": lost}]),
+        ([small], ["--array", "token"], None, None),
+    ]
+    for number, (sources, options, note, recorded) in enumerate(cases):
+        said = " ".join(run_cli("convert", *sources, tmp_path / str(number), *options).err.split())
+        (step,) = open_store(tmp_path / str(number)).provenance["converted"]
+        assert note in said if note else "quantised" not in said
+        assert step.get("source_quantization") == recorded

@@ -112,6 +112,8 @@ def provenance_of(
         "shuffle_seed": conversion.seed,
         "view_as": conversion.view_as,
     }
+    if any(quantized := [source.quantized for source in sources]):
+        step["source_quantization"] = quantized if sources[1:] else quantized[0]
     if sources[1:]:
         own = [{key: v for key, v in theirs.items() if key not in shared} for theirs in said]
         step["source"] = [source.location for source in sources]

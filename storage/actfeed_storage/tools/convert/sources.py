@@ -1,11 +1,13 @@
 """One store of a conversion: the arrays and the rows that are taken from it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from actfeed_proto.errors import InvalidArgumentError
+from actfeed_proto.spelling import option
 from actfeed_storage.base.arguments import listing
 from actfeed_storage.base.dtypes import DTYPES, is_float
 from actfeed_storage.derived.subsets import list_subsets, load_subset
@@ -15,6 +17,7 @@ from actfeed_storage.read.advice import idle_fill
 from actfeed_storage.read.opening import ReadOptions
 from actfeed_storage.read.scan import ScanOptions, full_speed
 from actfeed_storage.read.store import Store
+from actfeed_storage.read.views import parse_view
 from actfeed_storage.tools.convert.rows import SOURCE_ROW
 from actfeed_storage.tools.importers.bits import can_be_viewed, on_bits
 from actfeed_storage.tools.importers.companions import SHARED
@@ -81,6 +84,8 @@ class Source:
         self.value_names = {ours: store.names[n] for n, ours in names.items() if n in store.names}
         self.viewed = self._viewed(conversion.view_as, task)
         """The type of each array that holds its bits."""
+        self.quantized = _quantized(whole, names)
+        """The bits and the loss of each array whose values are no longer exact."""
         self._note_losses(whole, conversion, task)
 
     @property
@@ -135,6 +140,15 @@ class Source:
                 task.note(caveat)
             if attributes := self.store.attributes(name):
                 task.note(f"the attributes of {name!r} are left out: {listing(attributes)}")
+        if self.quantized:
+            task.note(
+                f"the source's {listing(self.quantized)} lost precision when quantised; the copy "
+                + (
+                    "quantises the values again, and reports only the further loss"
+                    if task.options.quantize
+                    else f"stores the values expanded, unless you give {option('quantize')}"
+                )
+            )
         if not conversion.arrays:
             for name, reason in whole.left_out.items():
                 task.note(f"{name!r} is left out: {reason}")
@@ -142,3 +156,15 @@ class Source:
             task.note(
                 f"the source is unfinished; its {self.store.rows:,} committed rows are converted"
             )
+
+
+def _quantized(store: Store, names: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {}
+    if manifest := store.manifest:
+        shapes = {name: (store.rows, *info.row_shape) for name, info in manifest.arrays.items()}
+        for theirs, ours in names.items():
+            array = parse_view(theirs, shapes, {}).array
+            if quantization := manifest.arrays[array].quantization:
+                loss = manifest.losses.get(array)
+                found[ours] = {"bits": quantization.bits, "error": loss.share if loss else None}
+    return found
