@@ -77,4 +77,8 @@ def writable(location: Location) -> str:
             "or az://, and publish the store from there"
         )
     scheme, bucket, names = bucket_parts(text)
+    if names and is_zip(names[-1]):  # Readers would open a zip of that name in the store's place.
+        raise InvalidArgumentError(
+            f"{text} names a zip, which can only be read; give a URL that does not end in .zip"
+        )
     return f"{scheme}://{'/'.join([bucket, *names])}"

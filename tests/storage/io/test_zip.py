@@ -5,8 +5,15 @@ import zipfile
 import pytest
 from numpy.testing import assert_array_equal
 
-from actfeed_proto.errors import CorruptDataError, LimitError, NotFoundError, StorageError
+from actfeed_proto.errors import (
+    CorruptDataError,
+    InvalidArgumentError,
+    LimitError,
+    NotFoundError,
+    StorageError,
+)
 from actfeed_storage.io import zip_files
+from actfeed_storage.io.locations import writable
 from actfeed_storage.read.opening import open_store
 from actfeed_storage.tools.verify import verify
 from tests.storage.zarrs import numbered, open_reader, read_all, write_array, zip_of
@@ -72,6 +79,12 @@ def test_a_zip_on_the_web_is_read_in_place(tmp_path, monkeypatch):
         assert_array_equal(open_reader(url, "x").read_rows(2000, 2001), row)
     asked = [request.headers["Range"].removeprefix("bytes=").split("-") for request in web.requests]
     assert sum(int(last) - int(first) for first, last in asked) < 32 << 10
+
+
+def test_a_store_is_not_written_to_a_bucket_under_a_zips_name():
+    with pytest.raises(InvalidArgumentError, match=r"does not end in \.zip"):
+        writable("s3://stores/acts.ZIP/")
+    assert writable("s3://stores.zip/acts") == "s3://stores.zip/acts"
 
 
 def test_a_folder_may_have_a_zips_name(folder, tmp_path):
