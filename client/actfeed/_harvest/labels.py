@@ -173,6 +173,8 @@ class Labels:
             with np.errstate(invalid="ignore"):
                 values = label.astype(dtype)
             if dtype == "float64" or np.array_equal(values, label):
+                if values.ndim:  # The list's own type may be another than the column's.
+                    values[-1] = _FOR_ADDED_TOKENS[dtype]
                 return values
         found = "text" if isinstance(label, Named) else "missing" if label is None else label.dtype
         raise InvalidArgumentError(

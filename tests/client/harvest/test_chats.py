@@ -222,3 +222,26 @@ def test_a_tables_nulls_are_missing_values_and_a_batch_of_one_is_its_list(tmp_pa
 def test_a_field_that_cannot_be_kept_is_named(tmp_path, values, field, message):
     with pytest.raises(InvalidArgumentError, match=message):
         harvest(tmp_path / "s", [{"text": "w5 w6", "v": v} for v in values], keep_field=field)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_a_table_may_have_texts_chats_and_system_prompts(tmp_path, suffix):
+    chats = [chat("user", "w6"), chat("system", "w7", "user", "w8"), chat("user", "w10")]
+    table = pd.DataFrame(
+        {
+            "text": ["w5", None, None, None],
+            "conversations": [None, *map(json.dumps, chats)],
+            "system": ["w20", "w9", "w7", None],
+        }
+    )
+    getattr(table, f"to_{suffix}")(file := tmp_path / f"corpus.{suffix}")
+    harvest(tmp_path / "s", None, files=file)
+    said = [words_of(tmp_path / "s", role) for role in ("text", "system", "user")]
+    assert said == ["w5", "w9 w7", "w6 w8 w10"]
+
+
+@pytest.mark.parametrize(("first", "added"), [(0.5, 0), (3, -1)])
+def test_an_added_token_gets_the_value_for_its_columns_type(tmp_path, first, added):
+    records = [{"input_ids": [5], "v": [value]} for value in (first, 2, True)]
+    store = harvest(tmp_path / "s", records, keep_field="v", bos=True)
+    assert store["v"].tolist() == [added, first, added, 2, added, 1]

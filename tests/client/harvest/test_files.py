@@ -247,3 +247,11 @@ def test_a_bad_record_is_reported_with_its_place(harvested, tmp_path, name, data
     (tmp_path / name).write_bytes(data)
     with pytest.raises(actfeed.Error, match=message):
         harvested(files=tmp_path / name)
+
+
+@pytest.mark.parametrize("cell", ["[5, 6]", "[[5, 6]]", "[{'role': 'user', 'content': 'w5'}]"])
+def test_a_list_that_is_read_as_text_is_pointed_out(tmp_path, cell):
+    pandas.DataFrame({"x": ["[1] A note [2]", cell, cell]}).to_csv(tmp_path / "c.csv")
+    with pytest.warns(ActfeedWarning, match="record 2 has a list written as text in 'x'") as said:
+        assert contents(read(tmp_path, "x"))[1] == cell
+    assert len(said) == 1

@@ -228,3 +228,10 @@ def _floats():
 def test_what_cannot_be_harvested_is_refused(tmp_path, options, message):
     with pytest.raises(Error, match=message):
         harvest(tmp_path / "s", **options)
+
+
+def test_the_frames_that_are_not_read_are_pointed_out(tmp_path):
+    first = picture(0, (30, 12))
+    first.save(tmp_path / "stack.tiff", save_all=True, append_images=[picture(1, (30, 12))])
+    with pytest.warns(ActfeedWarning, match="stack.tiff has several frames"):
+        assert_forward_pass(harvest(tmp_path / "s", [tmp_path / "stack.tiff"]), [first])

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from actfeed_storage.tools.importers import masks
 
 _CHATS = ("messages", "conversations", "conversation")
 _FIELDS = ("text", "input_ids", "tokens", *_CHATS)
+_LIST_AS_TEXT = re.compile(r"""\[[][\d,\s]+\]$|\[\s*\{\s*["'](role|content|from|value)["']""")
 
 
 class Document(NamedTuple):
@@ -35,10 +37,6 @@ class Document(NamedTuple):
     source: Any = None
     """What the model reads besides the content: a `Media`, or a target's source `Document`."""
 
-    @property
-    def masked(self) -> bool:
-        return self.kept is not None
-
 
 class Corpus:
     """A document for each record. It is in `field`, or by default in one of the usual fields."""
@@ -49,7 +47,7 @@ class Corpus:
         """The settings that have made a difference so far, of "field" and "encoding"."""
         self._candidates = _FIELDS if field is None else (field,)
         self._others = others
-        self._warned = False
+        self._warned: set[str] = set()
 
     def __iter__(self) -> Iterator[Document]:
         return map(self._document, self.records.read(self._choose))
@@ -63,32 +61,50 @@ class Corpus:
         return map(self._document, self.records.read(self._choose, numbers))
 
     def _choose(self, present: Sequence[str], where: str) -> list[str]:
-        field = first_field(present, self._candidates, where)
-        wanted = dict.fromkeys((field, masks.mask_name(present), "tools", *self._others))
-        return [name for name in wanted if name is not None and name in present]
+        fields = self._content_fields(present, where)
+        wanted = (*fields, masks.mask_name(present), "tools", "system", *self._others)
+        return [name for name in dict.fromkeys(wanted) if name is not None and name in present]
+
+    def _content_fields(self, present: Sequence[str], where: str) -> list[str]:
+        """A table of both texts and chats has both columns, and each record fills one."""
+        chats = [name for name in self._candidates if name in _CHATS and name in present]
+        return [first_field(present, self._candidates, where), *chats]
+
+    def _warn_once(self, where: str, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(f"{where} {message}")
 
     def _document(self, record: Record) -> Document:
         where, value, names = record.where, record.value, []
         if isinstance(value, Mapping):
             self.used.add("field")
             names = list(value)
-            field = first_field(names, self._candidates, where)
+            found = self._content_fields(names, where)
+            filled = (name for name in found if _is_filled(record, name))
+            field = next(filled, found[0]) if found[1:] else found[0]
             value = _typed(record, field) if field in _FIELDS[1:] else plain(value[field])
             if field in _CHATS and self._candidates is _FIELDS:
                 value = _parsed_chat(value)
+            if field != "text" and isinstance(value, str) and _LIST_AS_TEXT.match(value):
+                self._warn_once(
+                    where,
+                    f"has a list written as text in {field!r}, and it is tokenised as text; if it "
+                    "is token ids or a chat, save it as a list, or in CSV name its column "
+                    "input_ids or messages",
+                )
         fields = {name: record.typed(name) for name in self._others if name in names}
         document = Document(where, value, fields, record.made_by)
         if isinstance(value, str):
             _check_text(value, where)
             return document
         if is_null(value):
-            if not self._warned:
-                self._warned = True
-                warn(f"{where} is null, so it gives no rows; nor will any other that is null")
+            self._warn_once(where, "is null, so it gives no rows; nor will any other that is null")
             return document._replace(content=np.empty(0, np.int64))
         if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
             tools = {"tools": record.typed("tools")} if "tools" in names else {}
-            return document._replace(content=list(value), fields=fields | tools)
+            system = plain(record.value["system"]) if "system" in names else None
+            return document._replace(content=_with_system(value, system), fields=fields | tools)
         ids = _sequence(value, where)
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise InvalidArgumentError(
@@ -118,6 +134,19 @@ def _parsed_chat(value: Any) -> Any:
         if isinstance(chat := json.loads(value), list) and all(isinstance(m, dict) for m in chat):
             return chat
     return value
+
+
+def _with_system(chat: Sequence[Any], prompt: Any) -> list[Any]:
+    """ShareGPT's records may keep the system prompt beside the messages."""
+    has_own = "system" in (chat[0].get("role"), chat[0].get("from"))
+    if has_own or not (isinstance(prompt, str) and prompt.strip()):
+        return list(chat)
+    return [{"role": "system", "content": prompt}, *chat]
+
+
+def _is_filled(record: Record, field: str) -> bool:
+    value = record.value[field]
+    return bool(value) if record.cells else not is_null(plain(value))
 
 
 def is_null(value: Any) -> bool:

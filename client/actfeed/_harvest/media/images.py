@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from actfeed._core.arguments import warn
 from actfeed._harvest.corpus import Media
 from actfeed._harvest.media.medium import Medium, Size
 from actfeed_proto.errors import InvalidArgumentError
@@ -32,9 +33,14 @@ class Images(Medium):
         side = getattr(getattr(model, "config", None), "image_size", None)
         side = side if isinstance(side, int) else 224
         self.probes = [(side, side), (90, 60), (150, 500), (1600, 1200)]
+        self._warned = False
 
     def sizes(self, media: Media) -> list[Size]:
         with self._opened(media) as image:
+            # A phone's JPEG may hold a preview or a depth map as further frames.
+            if getattr(image, "is_animated", False) and image.format != "MPO" and not self._warned:
+                self._warned = True
+                warn(f"{media.where} has several frames; of any such file, only the first is read")
             is_sideways = image.getexif().get(_ORIENTATION) in _SIDEWAYS
             return [image.size[::-1] if is_sideways else image.size]
 
