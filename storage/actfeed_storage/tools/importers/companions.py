@@ -61,7 +61,9 @@ def shaped_as_companions(
 
 
 def _rank(entries: Entries) -> tuple[int, bool]:
-    return max(((v.ndim, is_float(v.dtype.name)) for v in tensors(entries)), default=(0, False))
+    """Files of sequences continue one another, however many batch axes each has."""
+    ranks = ((min(v.ndim, 3), is_float(v.dtype.name)) for v in tensors(entries))
+    return max(ranks, default=(0, False))
 
 
 def paired(

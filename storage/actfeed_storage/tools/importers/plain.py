@@ -48,7 +48,7 @@ def find(entries: Sequence[Path], settings: Settings, load_torch: LoadTorch) -> 
     notes = []
     continued = join in (None, Join.ALL)
     # Beside other tensor files, a container is taken for statistics and the like.
-    simple = [path for path in files if path.suffix.lower() not in CONTAINERS]
+    simple = _simple(files)
     containers = [path for path in files if path.suffix.lower() in CONTAINERS]
     per_prompt = continued and bool(simple) and _is_vllm_file(simple[0], open_file)
     if per_prompt:
@@ -61,6 +61,9 @@ def find(entries: Sequence[Path], settings: Settings, load_torch: LoadTorch) -> 
     files = list(raw_files) if settings.raw_shape else _without(simple, companions) or containers
     if not files:
         return None
+    if files != containers and not settings.raw_shape:
+        read = {name: _simple(paths) for name, paths in companions.items()}
+        companions = {name: paths for name, paths in read.items() if paths}
     _refuse_copies(files)
     runs, doubts = arrange(files, Join.ALL if per_prompt else join)
     if join and len(files) == 1:
@@ -75,6 +78,10 @@ def find(entries: Sequence[Path], settings: Settings, load_torch: LoadTorch) -> 
         for run, *theirs in zip(runs, *beside, strict=True)
     ]
     return Input(FORMAT, file_sets, notes=[*doubts, *notes], axes_known=False)
+
+
+def _simple(files: Sequence[Path]) -> list[Path]:
+    return [path for path in files if path.suffix.lower() not in CONTAINERS]
 
 
 def _without(files: Sequence[Path], companions: Mapping[str, Sequence[Path]]) -> list[Path]:

@@ -129,3 +129,16 @@ def test_a_crosscoder_cache_that_does_not_fit_is_refused(
         (source / damage).write_bytes(bytes(6))
     with pytest.raises((InvalidArgumentError, StorageError), match=message):
         imported(source)
+
+
+def test_a_file_with_fewer_batch_axes_holds_further_rows_and_no_labels(source, imported):
+    np.save(source / "train.npy", values(2, 2, 3, 8))
+    np.save(source / "val.npy", values(2, 2, 8, start=12))
+    np.testing.assert_array_equal(imported(source)["activations"], values(16, 8))
+
+
+def test_an_archive_beside_npy_activations_is_not_their_mask(source, imported, notes):
+    np.save(source / "acts.npy", values(2, 3, 8))
+    np.savez(source / "mask.npz", np.eye(2, 3))
+    np.testing.assert_array_equal(imported(source)["activations"], values(6, 8))
+    assert any("'mask.npz'" in note for note in notes)
