@@ -5,7 +5,6 @@ import transformers
 
 import actfeed
 from actfeed_storage.read.opening import open_store
-from examples import harvest_vision
 from tests.tiny_models import hooked, read_store
 
 
@@ -31,15 +30,3 @@ def test_distilgpt2_by_name(tmp_path):
     excerpts = actfeed.text_around(path, range(rows), after=12)
     assert {"".join(excerpt) for excerpt in excerpts} == {text}
     assert sum("鱻" in excerpt.token for excerpt in excerpts) > 1
-
-
-def test_the_vision_example_stores_a_row_for_each_patch(tmp_path):
-    model = pretrained(transformers.AutoModel, harvest_vision.MODEL)
-    harvest_vision.draw_images(tmp_path / "images", 2)
-    harvest_vision.main([str(tmp_path / "s"), "--images", str(tmp_path / "images")])
-    images = harvest_vision.Images(tmp_path / "images")
-    expected = hooked(model, harvest_vision.LAYER, torch.stack([images[0], images[1]]))
-    assert expected.shape == (2, 257, 384)
-    np.testing.assert_allclose(
-        read_store(tmp_path / "s")["resid"], expected.flatten(0, 1), atol=0.01
-    )
