@@ -147,3 +147,9 @@ def test_the_flags_that_an_import_suggests_choose_hooks_and_drop_padding(tmp_pat
     assert "--pad-token and --pad-left" in run_cli(*command, "--join", "none").err
     done = run_cli(*command, "--join", "none", "--array", "mlp_out", "--pad-token", 0, "--pad-left")
     assert "5 rows in 2 items of 'doc', 'mlp_out', 'norm', 'position', 'token'" in done.out
+
+
+def test_row_ids_are_not_an_array_to_copy(store, tmp_path):
+    outcome = run_cli("convert", store, tmp_path / "copy", "--array", "x", "--array", "row_id")
+    assert outcome.code
+    assert "'row_id' is not stored" in outcome.err

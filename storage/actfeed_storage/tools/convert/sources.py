@@ -12,6 +12,7 @@ from actfeed_storage.base.arguments import listing
 from actfeed_storage.base.dtypes import DTYPES, is_float
 from actfeed_storage.derived.subsets import list_subsets, load_subset
 from actfeed_storage.derived.where import evaluate_where
+from actfeed_storage.format.arrays import ROW_ID
 from actfeed_storage.order.selection import Prefix, Selection, intersect
 from actfeed_storage.read.advice import idle_fill
 from actfeed_storage.read.opening import ReadOptions
@@ -63,6 +64,11 @@ class Source:
         if conversion.reading.missing_chunks == "fill" and whole.has_commits:
             task.note(idle_fill(self.location))
         wanted = list(conversion.arrays or whole.arrays)
+        if ROW_ID in conversion.arrays and ROW_ID not in whole.arrays:
+            raise InvalidArgumentError(
+                f"{ROW_ID!r} is not stored, so it cannot be copied; leave it out. A copy whose "
+                f"rows have moved gets their old ids as {SOURCE_ROW!r}"
+            )
         self.store = store = whole.for_arrays(wanted)
         self.owner = whole if whole.rows == store.rows else store
         """Subsets and items count the store's own rows, which a view such as `acts[*]` does not."""
