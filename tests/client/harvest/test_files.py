@@ -173,6 +173,8 @@ def test_a_downloaded_dataset_is_read_past_its_metadata(check, tmp_path):
         ({"train-0.txt": "w5", "test-0.txt": "w6"}, "splits 'test', 'train'"),
         ({"c.data": '{"text": "w5"}'}, "read as plain text"),
         ({"c.tsv": 'id\ttext\n1\t"w5\n2\tw6\n'}, "starts with a quote"),
+        ({"c.csv": 'id,text\n1,"w5\n2,w6\n'}, "starts with a quote"),
+        ({"c.csv": 'text,note\nw5,"a\nw6,b "c" d\n'}, "starts with a quote"),
         ({"c.csv": "id, text\n1, w5\n"}, "a space after each ','"),
     ],
 )

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from csv import Error as CsvError
+from csv import field_size_limit
 from csv import reader as csv_reader
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -75,19 +76,31 @@ def read_csv(
         as_text = csv.ConvertOptions(
             column_types=dict.fromkeys(wanted, arrow.string()), include_columns=wanted
         )
-        doubtful = delimiter == "\t"
+        # pyarrow lets a stray quote swallow rows, so a strict parser reads along with it.
+        field_size_limit(max(field_size_limit(), _CSV_BLOCK_BYTES))
+        lines = (line for at, line in read_lines(path, given, used) if at > number)
+        strict, warned = csv_reader(lines, delimiter=delimiter, strict=True), False
         for batch in csv.open_csv(binary, reading, parsing, as_text):
-            # Many programs write TSV without quoting, and then a stray quote swallows rows.
-            if doubtful and any(
+            # Many programs write TSV without quoting, where two stray quotes can pass for a pair.
+            paired = delimiter == "\t" and any(
                 compute.any(compute.match_substring_regex(column, r"\n.*\t")).as_py()
                 for column in batch.columns
-            ):
-                doubtful = False
+            )
+            if not warned and (warned := paired or not _parses(strict, len(batch))):
                 warn(
-                    f"a cell of {path} starts with a quote and runs over what look like further "
-                    "rows; if the file's quotes are plain text, convert it to .jsonl"
+                    f"a cell of {path} starts with a quote that does not end with it, and may "
+                    "swallow rows; if the file's quotes are plain text, convert it to .jsonl"
                 )
             yield batch
+
+
+def _parses(rows: Iterator[list[str]], count: int) -> bool:
+    try:
+        for _ in itertools.islice(rows, count):
+            pass
+    except CsvError:
+        return False
+    return True
 
 
 class _Header(NamedTuple):
