@@ -63,6 +63,26 @@ def test_a_checkpoint_from_the_end_of_an_epoch_resumes_exactly(open_feed, tmp_pa
         fit(DataLoader(open_feed(), batch_size=None), resume=tmp_path / "end.ckpt", max_epochs=3)
 
 
+def test_a_feed_that_is_opened_for_each_epoch_does_not_repeat_the_first(open_feed):
+    def trained(feed_for):
+        class Data(L.LightningDataModule):
+            def train_dataloader(self):
+                return feed_for(self.trainer.current_epoch)
+
+        return fit(Data(), max_epochs=2, reload_dataloaders_every_n_epochs=1).trained
+
+    def sought(epoch):
+        (feed := open_feed()).seek(epoch=epoch)
+        return feed
+
+    with pytest.raises(ValueError, match="repeat the batches of epoch 0"):
+        trained(lambda _: open_feed())
+    plain, kept = open_feed(), open_feed()
+    assert trained(sought) == trained(lambda _: kept) == ids_of(plain) + ids_of(plain)
+    reseeded = ids_of(open_feed(seed=0)) + ids_of(open_feed(seed=1))
+    assert trained(lambda epoch: open_feed(seed=epoch)) == reseeded
+
+
 @pytest.mark.parametrize("workers", [None, 0, 2])
 def test_the_sanity_check_takes_no_rows_from_validation(open_feed, workers):
     held_out = open_feed(shuffle=False)

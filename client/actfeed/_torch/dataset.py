@@ -110,14 +110,18 @@ class Dataset(Steps[S], IterableDataset[Any]):
     def _is_copy(self) -> bool:
         return self._address.pid != os.getpid()
 
+    @property
+    def _untouched(self) -> bool:
+        return self._cursor.moves == 1 and not self._cursor.restart
+
     def _catch_up(self) -> None:
-        untouched = self._cursor.moves == 1 and not self._cursor.restart
-        if untouched and (state := frameworks.missed_state(self)):
+        if self._untouched and (state := frameworks.missed_state(self)):
             self.load_state_dict(state)
 
     def _in_step(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Keep the feed's state in step with the training loop of a caller that reads ahead."""
         self._catch_up()  # Not in `iter`, which Lightning tries before it loads the state.
+        frameworks.refuse_reopened(self.fingerprint, untouched=self._untouched)
         cursor = self._cursor
         if frameworks.reads_one_ahead(self):
             for batch in batches:

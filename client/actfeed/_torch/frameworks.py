@@ -8,6 +8,7 @@ read here goes unrecognised, which `tests/frameworks` shows.
 
 import inspect
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,6 +26,9 @@ WITHOUT_PREPARE = (
     "iterate over the feed itself, with no DataLoader and no prepare(), and save it with "
     "accelerator.register_for_checkpointing(feed)"
 )
+
+_first_epochs: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
+"""For each of Lightning's fit loops, the epoch in which it first trained on each fingerprint."""
 
 
 def require_batches_intact(feed: Any) -> None:
@@ -74,6 +78,21 @@ def missed_state(feed: Any) -> Any:
                     return state
             raise _replay_error("Lightning", "return the feed itself from train_dataloader")
     return None
+
+
+def refuse_reopened(fingerprint: str, *, untouched: bool) -> None:
+    """Lightning can call `train_dataloader` for every epoch, and a new feed starts at step 0."""
+    for package in _LIGHTNING:
+        loop = next(_objects(f"{package}.fit_loop"), None)
+        if loop and any(_locals(f"{package}.fetchers")) and not lightning_evaluates():
+            epoch = loop.trainer.current_epoch
+            first = _first_epochs.setdefault(loop, {}).setdefault(fingerprint, epoch)
+            if untouched and first < epoch:
+                raise InvalidArgumentError(
+                    f"the feed was opened again for Lightning's epoch {epoch}, and would repeat "
+                    f"the batches of epoch {first}; open it once, in setup, and return that feed "
+                    "from train_dataloader, or call feed.seek(epoch=self.current_epoch)"
+                )
 
 
 def lightning_evaluates() -> bool:
