@@ -12,7 +12,7 @@ from actfeed._core.steps import Steps, source_of
 from actfeed._core.store import open_source
 
 class Scaled:
-    copies = True
+    copies, expands = True, False
     def __init__(self, source):
         self.factors = source.factors["x"]
     def __call__(self, arrays, lengths):

@@ -31,6 +31,7 @@ def test_norms_are_exact_and_added_hooks_take_the_same_bits(tmp_path):
     np.testing.assert_array_equal(small["token"], exact["token"])
 
 
+@pytest.mark.slow
 def test_a_resume_and_two_ranks_give_the_same_store(tmp_path):
     def interrupt(done, total):
         if done:

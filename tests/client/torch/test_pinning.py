@@ -111,7 +111,7 @@ def test_a_ring_is_unregistered_before_its_pages_are_given_back(open_feed, cuda)
     feed = open_feed(transport="shm", prefetch=0)
     delivery, views = source_of(feed).convert, []
     vars(source_of(feed))["convert"] = keeping = lambda *a: views.append(a) or delivery(*a)
-    keeping.copies = True
+    keeping.copies, keeping.expands = True, delivery.expands
     next(feed.iter_steps())
     (address, (size, _)) = next(iter(cuda.live.items()))
     assert is_resident(address, size)
