@@ -223,7 +223,8 @@ def test_the_budget_and_the_cores_are_the_hosts_even_for_ranks_that_cannot_share
     assert first(budget_of, store) == "16.0 KiB"
 
     assert apart(open_one, store, world_size=1, memory="16KiB") != pid
-    assert together([first, apart], budget_of, store) == ["8.0 KiB"] * 2
+    # The first daemon counts the run's daemons once a second.
+    eventually(lambda: together([first, apart], budget_of, store) == ["8.0 KiB"] * 2)
     apart.end()
     second(close_last)
     assert first(budget_of, store) == "8.0 KiB"
