@@ -38,6 +38,7 @@ if COMPILED:
         read_chunks,
         select_bits,
         send,
+        sum_rows,
     )
 else:
     from actfeed_storage.kernels.reference.bits import rank_bits, select_bits
@@ -48,6 +49,7 @@ else:
     from actfeed_storage.kernels.reference.read import new_queue, read_chunks
     from actfeed_storage.kernels.reference.runs import deal_runs, list_runs
     from actfeed_storage.kernels.reference.send import send
+    from actfeed_storage.kernels.reference.sums import sum_rows
 
 __all__ = [
     "BITS",
@@ -78,4 +80,5 @@ __all__ = [
     "send",
     "sorted_places",
     "stored_bytes",
+    "sum_rows",
 ]

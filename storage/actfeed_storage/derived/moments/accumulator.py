@@ -8,19 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from actfeed_proto.errors import InvalidArgumentError
-from actfeed_storage.base.dtypes import DTYPES, Array, first_nonfinite_row, is_float
+from actfeed_storage.base.dtypes import DTYPES, Array, as_bytes, is_float
 from actfeed_storage.format.arrays import ArrayInfo
+from actfeed_storage.kernels.loops import VALUE_TYPES, sum_rows
 
 Floats = NDArray[np.float64]
 
-_PIECE = 96 << 10  # Elements widened at a time, so that every pass stays in the processor's cache.
+_PIECE = 192 << 10  # Elements at a time, so that a widened copy stays in the processor's cache.
 # float64 sums this many 16-bit values of like size, and their squares, with no rounding. So the
 # subtraction that gives a group's variance loses nothing.
 _GROUP_ROWS = 1024
-_HALF_BITS = np.int32(-0x7000_2000)  # 0x8FFFE000: a float16's three fields inside a float32.
-_HALF_SCALE = 2.0**112  # What the two types' exponent biases differ by.
-_DOT_ELEMENTS = 8192  # Longer dot products wake the BLAS library's threads.
-_SUBNORMAL = np.ones(1, np.int32).view(np.float32)
 
 
 @dataclass(frozen=True)
@@ -95,36 +92,18 @@ class Accumulator:
 
     def _add_group(self, group: Array) -> None:
         count = len(group)
-        step = min(count, max(1, _PIECE // self._size))
-        wide = np.empty((step, self._size))
-        # NumPy casts float16 one element at a time. Moving its bits is several times faster, but
-        # cannot carry a NaN or an infinity, nor work where the processor flushes subnormals.
-        by_bits = (
-            group.dtype == np.float16
-            and _SUBNORMAL.astype(np.float64)[0] > 0
-            and first_nonfinite_row(group) is None
-        )
-        bits = np.empty(wide.shape if by_bits else 0, np.int32)
+        step = max(1, _PIECE // self._size)
+        totals, lengths = np.zeros((3, self._size)), np.empty((count, self._vectors))
+        origin, sums, squares = totals
         # Squares of wider types round, so those are summed as distances from the first row.
-        origin = group[0].astype(np.float64) if group.itemsize > 2 else None
-        sums, squares = np.zeros((2, self._size))
-        lengths = np.empty((count, self._vectors))
+        if group.itemsize > 2:
+            origin[:] = group[0]
         for start in range(0, count, step):
-            piece = group[start : start + step]
-            values = wide[: len(piece)]
-            _widen(_scaled_down(piece, bits[: len(piece)]) if by_bits else piece, values)
-            lengths[start : start + step] = _dots(values.reshape(len(piece), self._vectors, -1))
-            if origin is not None:
-                values -= origin
-            sums += values.sum(axis=0)
-            squares += np.einsum("ij,ij->j", values, values)
-        if by_bits:
-            sums *= _HALF_SCALE
-            squares *= _HALF_SCALE**2
-            lengths *= _HALF_SCALE**2
+            piece, own = _summable(group[start : start + step]), lengths[start : start + step]
+            sum_rows(piece.dtype.name, as_bytes(piece), as_bytes(totals), as_bytes(own))
         self._combine(
             count,
-            sums / count if origin is None else origin + sums / count,
+            origin + sums / count,
             np.maximum(count * squares - sums * sums, 0) / count,
             np.stack([np.sqrt(lengths).sum(axis=0), lengths.sum(axis=0)]),
         )
@@ -138,29 +117,15 @@ class Accumulator:
         self.rows += count
 
 
-def _scaled_down(halves: Array, bits: NDArray[np.int32]) -> Array:
-    """Finite float16 values divided by `_HALF_SCALE`, exactly, as float32 in `bits`."""
-    np.copyto(bits, halves.view(np.int16))
-    bits <<= 13
-    bits &= _HALF_BITS
-    return bits.view(np.float32)
-
-
-def _widen(piece: Array, out: Floats) -> None:
-    if piece.itemsize == 1 and is_float(piece.dtype.name):  # A table is ten times as fast.
-        _byte_values(piece.dtype.name).take(piece.view(np.uint8), out=out, mode="clip")
-    else:
-        np.copyto(out, piece)
+def _summable(piece: Array) -> Array:
+    """The same values, in a type that the kernel takes."""
+    if piece.dtype.name in VALUE_TYPES:
+        return piece
+    if is_float(piece.dtype.name):  # A float8. A table is ten times as fast as a cast.
+        return _byte_values(piece.dtype.name).take(piece.view(np.uint8), mode="clip")
+    return piece.astype(np.float64)
 
 
 @functools.cache
-def _byte_values(dtype: str) -> Floats:
-    return np.arange(256, dtype=np.uint8).view(DTYPES[dtype]).astype(np.float64)
-
-
-def _dots(vectors: Floats) -> Floats:
-    """Squared norms over the last of three axes."""
-    if 16 <= vectors.shape[-1] <= _DOT_ELEMENTS:
-        return (vectors[..., None, :] @ vectors[..., None])[..., 0, 0]
-    squares: Floats = np.einsum("ijk,ijk->ij", vectors, vectors)
-    return squares
+def _byte_values(dtype: str) -> NDArray[np.float32]:
+    return np.arange(256, dtype=np.uint8).view(DTYPES[dtype]).astype(np.float32)

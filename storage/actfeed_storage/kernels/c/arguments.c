@@ -58,3 +58,10 @@ int64_t *indices_copy(PyObject *array, uint64_t limit, size_t *count) {
     PyBuffer_Release(&view);
     return copy;
 }
+
+size_t type_named(const char *name, ValueType *type) {
+    static const char *const names[] = {"float16", "bfloat16", "float32", "float64"};
+    static const size_t sizes[] = {2, 2, 4, 8};
+    for (*type = FLOAT16; *type < FLOAT64 && strcmp(name, names[*type]);) ++*type;
+    return strcmp(name, names[*type]) ? 0 : sizes[*type];
+}

@@ -42,9 +42,12 @@ void table_close(Table *table); /* Also of a zeroed table, and of one that faile
 /* A copy of a flat int64 array, each of whose values is in `range(limit)`. Use PyMem_Free. */
 int64_t *indices_copy(PyObject *array, uint64_t limit, size_t *count);
 
-/* quantize.c and expand.c */
-
 typedef enum { FLOAT16, BFLOAT16, FLOAT32, FLOAT64 } ValueType;
+
+/* The size of a value of the type that has this name, or 0 if none has. It sets no exception. */
+size_t type_named(const char *name, ValueType *type);
+
+/* quantize.c and expand.c */
 
 /* How an array's rows are quantised. A row has `values` values, and takes `stored_bytes`. */
 typedef struct {
@@ -97,6 +100,7 @@ PyObject *kernel_deal_runs(PyObject *module, PyObject *arguments);
 PyObject *kernel_list_runs(PyObject *module, PyObject *arguments);
 PyObject *kernel_gather(PyObject *module, PyObject *arguments);
 PyObject *kernel_quantize(PyObject *module, PyObject *arguments);
+PyObject *kernel_sum_rows(PyObject *module, PyObject *arguments);
 PyObject *kernel_new_queue(PyObject *module, PyObject *nothing);
 PyObject *kernel_read_chunks(PyObject *module, PyObject *arguments);
 PyObject *kernel_send(PyObject *module, PyObject *arguments);

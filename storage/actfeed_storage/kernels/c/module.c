@@ -12,6 +12,7 @@ static PyMethodDef functions[] = {
     {"list_runs", kernel_list_runs, METH_VARARGS, NULL},
     {"gather", kernel_gather, METH_VARARGS, NULL},
     {"quantize", kernel_quantize, METH_VARARGS, NULL},
+    {"sum_rows", kernel_sum_rows, METH_VARARGS, NULL},
     {"new_queue", kernel_new_queue, METH_NOARGS, NULL},
     {"read_chunks", kernel_read_chunks, METH_VARARGS, NULL},
     {"send", kernel_send, METH_VARARGS, NULL},

@@ -3,46 +3,26 @@
 #include "quantized.h"
 
 bool coding_open(Coding *coding, PyObject *fields) {
-    static const char *const names[] = {"float16", "bfloat16", "float32", "float64"};
-    static const size_t sizes[] = {2, 2, 4, 8};
     const char *name;
     if (!PyArg_Parse(fields, "(isy*)", &coding->bits, &name, &coding->centre)) {
         coding->centre.obj = NULL;
         return false;
     }
     int bits = coding->bits;
-    coding->type = FLOAT16;
-    while (coding->type < FLOAT64 && strcmp(name, names[coding->type])) coding->type++;
+    coding->value_bytes = type_named(name, &coding->type);
     coding->values = (size_t)coding->centre.len / sizeof(float);
-    if ((bits != 4 && bits != 6 && bits != 8) || strcmp(name, names[coding->type]) ||
-        !coding->values || coding->centre.itemsize != sizeof(float)) {
+    if ((bits != 4 && bits != 6 && bits != 8) || !coding->value_bytes || !coding->values ||
+        coding->centre.itemsize != sizeof(float)) {
         PyErr_SetString(PyExc_ValueError, "a coding has other bits, type or centre than it may");
         return false;
     }
     size_t rest = coding->values % GROUP;
-    coding->value_bytes = sizes[coding->type];
     coding->stored_bytes = coding->values / GROUP * group_bytes(GROUP, bits);
     coding->stored_bytes += rest ? group_bytes(rest, bits) : 0;
     return true;
 }
 
 void coding_close(Coding *coding) { PyBuffer_Release(&coding->centre); }
-
-/* Of a finite value. It makes no subnormal float, which a processor may be set to flush. */
-INLINE float from_half(uint32_t half) {
-    uint32_t size = half & 0x7FFF;
-    float value = size < 0x400 ? (float)size * 0x1p-24f : float_of((size << 13) + (112u << 23));
-    return half & 0x8000 ? -value : value;
-}
-
-INLINE float value_at(const char *row, size_t index, ValueType type) {
-    if (type == FLOAT16) return from_half(load_16(row + 2 * index));
-    if (type == BFLOAT16) return float_of(load_16(row + 2 * index) << 16);
-    float single;
-    double twice;
-    if (type == FLOAT32) return memcpy(&single, row + 4 * index, 4), single;
-    return memcpy(&twice, row + 8 * index, 8), (float)twice;
-}
 
 /* Writes the scale for a group whose farthest value lies `reach` from its centre. */
 INLINE float store_scale(char *to, float reach, int bits) {
@@ -59,7 +39,7 @@ static void quantize_rest(const Coding *coding, const char *row, size_t first, c
         size_t count = coding->values - first < GROUP ? coding->values - first : GROUP;
         float gaps[GROUP], reach = 0;
         for (size_t i = 0; i < count; i++) {
-            gaps[i] = value_at(row, first + i, coding->type) - centre_at(coding, first + i);
+            gaps[i] = (float)value_at(row, first + i, coding->type) - centre_at(coding, first + i);
             if (fabsf(gaps[i]) > reach) reach = fabsf(gaps[i]);
         }
         float scale = store_scale(to, reach, bits), inverse = 1 / scale;
@@ -79,13 +59,6 @@ static void quantize_rest(const Coding *coding, const char *row, size_t first, c
 }
 
 #ifdef KERNELS_X86
-INLINE WITH_AVX2 __m256 load_8(const char *row, size_t index, ValueType type) {
-    if (type == FLOAT32) return _mm256_loadu_ps((const float *)(row + 4 * index));
-    __m128i halves = _mm_loadu_si128((const __m128i *)(row + 2 * index));
-    if (type == FLOAT16) return _mm256_cvtph_ps(halves);
-    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
-}
-
 INLINE WITH_AVX2 float largest(__m256 values) {
     __m128 four = _mm_max_ps(_mm256_castps256_ps128(values), _mm256_extractf128_ps(values, 1));
     __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
@@ -111,36 +84,44 @@ INLINE WITH_AVX2 void store_codes(char *to, const __m256i codes[4], int bits) {
     memcpy(to + 2 * bits, (const char *)&joined + 16, 2 * (size_t)bits);
 }
 
+INLINE WITH_AVX2 __m256 gaps_at(const char *row, const char *centres, size_t at, ValueType type) {
+    return _mm256_sub_ps(load_8(row, at, type), load_8(centres, at, FLOAT32));
+}
+
+/* All the scales come first. A group's codes would otherwise wait for its two divisions. */
 INLINE WITH_AVX2 void quantize_groups(const Coding *coding, const char *row, char *to, int bits,
                                       ValueType type) {
     const __m256 sign = _mm256_set1_ps(-0.0f), one = _mm256_set1_ps(1);
     const char *centres = coding->centre.buf;
-    size_t first = 0;
-    for (; first + GROUP <= coding->values; first += GROUP, to += group_bytes(GROUP, bits)) {
-        __m256 gaps[4], reach = _mm256_setzero_ps();
+    size_t groups = coding->values / GROUP, step = group_bytes(GROUP, bits);
+    for (size_t group = 0; group < groups; group++) {
+        __m256 reach = _mm256_setzero_ps();
         for (size_t i = 0; i < 4; i++) {
-            size_t at = first + 8 * i;
-            gaps[i] = _mm256_sub_ps(load_8(row, at, type), load_8(centres, at, FLOAT32));
-            reach = _mm256_max_ps(reach, _mm256_andnot_ps(sign, gaps[i]));
+            __m256 gaps = gaps_at(row, centres, group * GROUP + 8 * i, type);
+            reach = _mm256_max_ps(reach, _mm256_andnot_ps(sign, gaps));
         }
-        float scale = store_scale(to, largest(reach), bits);
+        store_scale(to + group * step, largest(reach), bits);
+    }
+    for (size_t group = 0; group < groups; group++, to += step) {
+        float scale = float_of(load_16(to) << 16);
         __m256i codes[4];
         for (size_t i = 0; i < 4; i++) {
-            __m256 code = _mm256_round_ps(_mm256_mul_ps(gaps[i], _mm256_set1_ps(1 / scale)),
-                                          _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+            size_t at = group * GROUP + 8 * i;
+            __m256 code = _mm256_mul_ps(gaps_at(row, centres, at, type), _mm256_set1_ps(1 / scale));
+            code = _mm256_round_ps(code, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
             if (type == FLOAT16) {
-                __m256 centre = load_8(centres, first + 8 * i, FLOAT32);
+                __m256 centre = load_8(centres, at, FLOAT32);
                 __m256 value = _mm256_fmadd_ps(_mm256_set1_ps(scale), code, centre);
                 __m256 over = _mm256_cmp_ps(_mm256_andnot_ps(sign, value),
                                             _mm256_set1_ps(HALF_OVERFLOW), _CMP_GE_OQ);
-                __m256 step = _mm256_or_ps(one, _mm256_and_ps(sign, code));
-                code = _mm256_sub_ps(code, _mm256_and_ps(over, step));
+                __m256 back = _mm256_or_ps(one, _mm256_and_ps(sign, code));
+                code = _mm256_sub_ps(code, _mm256_and_ps(over, back));
             }
             codes[i] = _mm256_cvtps_epi32(code);
         }
         store_codes(to + SCALE_BYTES, codes, bits);
     }
-    if (first < coding->values) quantize_rest(coding, row, first, to);
+    if (groups * GROUP < coding->values) quantize_rest(coding, row, groups * GROUP, to);
 }
 
 static WITH_AVX2 void quantize_with_avx2(const Coding *coding, const char *row, char *to) {
