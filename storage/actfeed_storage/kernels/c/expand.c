@@ -107,14 +107,55 @@ INLINE WITH_AVX2 void expand_groups(const Coding *coding, const char *from, cons
 }
 
 static WITH_AVX2 void expand_with_avx2(const Coding *coding, const char *from, const char *later,
-                                       char *row, bool streaming) {
-    FOR_CODING(coding, expand_groups, coding, from, later, row, streaming)
+                                       char *row, bool streaming){
+    FOR_CODING(coding, expand_groups, coding, from, later, row, streaming)}
+#define WITH_AVX512 __attribute__((target("avx512f")))
+
+INLINE WITH_AVX512 __m256i narrowed_16(__m512 values, ValueType type) {
+    if (type == FLOAT16) return _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
+    __m512i bits = _mm512_castps_si512(values);
+    __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
+    __m512i bias = _mm512_add_epi32(odd, _mm512_set1_epi32(0x7FFF));
+    return _mm512_cvtepi32_epi16(_mm512_srli_epi32(_mm512_add_epi32(bits, bias), 16));
+}
+
+INLINE WITH_AVX512 void stream_groups(const Coding *coding, const char *from, const char *later,
+                                      char *to, ValueType type) {
+    const float *centres = coding->centre.buf, *end = centres + coding->values;
+    size_t step = group_bytes(GROUP, 8);
+    for (; centres < end; centres += GROUP, from += step, later += step) {
+        __builtin_prefetch(later, 0, 2);
+        __m512 scale = _mm512_set1_ps(float_of(load_16(from) << 16));
+        for (size_t i = 0; i < GROUP; i += 16, to += sizeof(__m256i)) {
+            __m128i bytes = _mm_loadu_si128((const __m128i *)(from + SCALE_BYTES + i));
+            __m512 codes = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(bytes));
+            __m512 values = _mm512_fmadd_ps(scale, codes, _mm512_loadu_ps(centres + i));
+            _mm256_stream_si256((__m256i *)to, narrowed_16(values, type));
+        }
+    }
+    __builtin_prefetch(later - 1, 0, 2);
+}
+
+/* From 8 bits to 16, in whole cache lines, which are whole groups. With AVX2 alone the arithmetic
+ * takes longer than the memory does. */
+static WITH_AVX512 void stream_with_avx512(const Coding *coding, const char *from,
+                                           const char *later, char *row) {
+    if (coding->type == FLOAT16) {
+        stream_groups(coding, from, later, row, FLOAT16);
+    } else {
+        stream_groups(coding, from, later, row, BFLOAT16);
+    }
 }
 #endif
 
 void expand_row(const Coding *coding, const char *from, const char *later, char *row,
                 bool streaming) {
 #ifdef KERNELS_X86
+    if (streaming && coding->bits == 8 && coding->value_bytes == 2 &&
+        __builtin_cpu_supports("avx512f")) {
+        stream_with_avx512(coding, from, later, row);
+        return;
+    }
     if (coding->type != FLOAT64 && has_avx2()) {
         expand_with_avx2(coding, from, later, row, streaming);
         return;
