@@ -44,7 +44,7 @@ def job(path: str | Path, batches: Batches, rows: int) -> None:
     write_job(path, source, WriteOptions())
 
 
-def run(rows: int = 1_000_000, repeats: int = 3, folder: Path | None = None) -> list[Result]:
+def run(rows: int = 1_000_000, repeats: int = 5, folder: Path | None = None) -> list[Result]:
     """The ways take turns, so that noise falls on all. Checks, checksums and moments are timed."""
     data = np.random.default_rng(0).standard_normal((BATCHES, BATCH_ROWS, WIDTH), np.float32)
     halves = data.astype(np.float16)

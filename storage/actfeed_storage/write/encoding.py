@@ -8,6 +8,7 @@ from actfeed_storage.base.dtypes import Array, Bytes, as_bytes
 from actfeed_storage.format.layout import Layout
 from actfeed_storage.kernels.loops import Coding, quantize
 from actfeed_storage.write.losses import LossMeter
+from actfeed_storage.write.threads import Workers, task_rows
 
 
 class Encoder:
@@ -17,7 +18,7 @@ class Encoder:
         self.meter = LossMeter(coding) if coding else None
         self._row_bytes = layout.info.row_bytes
 
-    def encode(self, start: int, rows: Array) -> Array:
+    def encode(self, start: int, rows: Array, workers: Workers) -> Array:
         """Contiguous rows of the type that the array is served as, as they are to be stored.
 
         Every new row passes through here once, after its checks.
@@ -25,7 +26,11 @@ class Encoder:
         if not (self.coding and self.meter):
             return rows
         stored = np.empty((len(rows), self._row_bytes), np.uint8)
-        quantize(self.coding, as_bytes(rows), stored)
+        coding, values = self.coding, as_bytes(rows)
+        if parts := task_rows(len(rows), values.shape[1]):
+            list(workers.map(lambda part: quantize(coding, values[part], stored[part]), parts))
+        else:
+            quantize(coding, values, stored)
         self.meter.add(start, rows, stored)
         return stored
 

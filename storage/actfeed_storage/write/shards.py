@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import closing
@@ -22,11 +23,12 @@ from actfeed_storage.io.files import close_idle_files
 from actfeed_storage.read.native import NativeStore
 from actfeed_storage.write.encoding import Encoder
 from actfeed_storage.write.sink import Sink
-from actfeed_storage.write.sums import Sums, SumWorkers
+from actfeed_storage.write.sums import Sums, adding
 from actfeed_storage.write.threads import TaskQueue, Workers
 
 _ABSENT = np.iinfo(np.uint64).max
 _WRITE_CHUNKS = 64
+_THREADS = 4
 
 
 class Part(NamedTuple):
@@ -66,7 +68,7 @@ class ShardWriter:
         }
         self._encoders = {name: array.encoder for name, array in self._arrays.items()}
         self._codings = {name: e.coding for name, e in self._encoders.items() if e.coding}
-        self._summing = SumWorkers()
+        self._workers = Workers("rows", min(_THREADS, os.cpu_count() or 1))
         self._rows: range | None = None
 
     def write(self, start: int, arrays: Mapping[str, Array], sums: Sums | None = None) -> None:
@@ -75,8 +77,11 @@ class ShardWriter:
         A part may begin at any row if the rows before it in its shard are durable.
         """
         self._syncer.check()
-        stored = {name: self._encoders[name].encode(start, rows) for name, rows in arrays.items()}
-        with self._summing.adding(sums or {}, stored, self._codings):
+        stored = {
+            name: self._encoders[name].encode(start, rows, self._workers)
+            for name, rows in arrays.items()
+        }
+        with adding(sums or {}, stored, self._codings, self._workers):
             for name, values in stored.items():
                 self._arrays[name].write(start, as_bytes(values))
         self._rows = range(start if self._rows is None else self._rows.start, start + len(values))
@@ -95,7 +100,7 @@ class ShardWriter:
 
     def close(self) -> None:
         """Wait for the sealed parts, and drop the rest."""
-        self._summing.close()
+        self._workers.shutdown(cancel_futures=True)
         self._syncer.shutdown()
         self._publishers.shutdown(cancel_futures=True)
         for array in self._arrays.values():

@@ -1,6 +1,5 @@
 """Sums up the moments of activation arrays while their rows are being written."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -10,44 +9,33 @@ from actfeed_storage.format.manifest import Manifest
 from actfeed_storage.kernels.loops import Coding
 from actfeed_storage.read.expanding import expanded
 from actfeed_storage.write.sink import Sink
-from actfeed_storage.write.threads import Workers
+from actfeed_storage.write.threads import Workers, task_rows
 
 Sums = dict[str, Accumulator]
 
-_TASK_BYTES = 1 << 20
 _EXPANDED_BYTES = 4 << 20
-_TASKS = 8
-_THREADS = 4
 
 
-class SumWorkers:
-    def __init__(self) -> None:
-        self._workers = Workers("moments", min(_THREADS, os.cpu_count() or 1))
+@contextmanager
+def adding(
+    sums: Sums, stored: Mapping[str, Array], codings: Mapping[str, Coding], workers: Workers
+) -> Iterator[None]:
+    """Add rows to `sums` on other threads, while the block writes them.
 
-    @contextmanager
-    def adding(
-        self, sums: Sums, stored: Mapping[str, Array], codings: Mapping[str, Coding]
-    ) -> Iterator[None]:
-        """Add rows to `sums` on other threads, while the block writes them.
-
-        Quantised rows count as they will be served, like those of any moments computed later.
-        """
-        tasks = []
-        for name, total in sums.items():
-            rows, coding = stored[name], codings.get(name)
-            if count := min(_TASKS, len(rows), len(rows) * total.info.row_bytes // _TASK_BYTES):
-                step = -(-len(rows) // count)
-                for start in range(0, len(rows), step):
-                    own = Accumulator(total.info), rows[start : start + step], coding
-                    tasks.append((total, self._workers.submit(_added, *own)))
-            else:
-                _added(total, rows, coding)
-        yield
-        for total, task in tasks:  # In order, so that the result does not depend on timing.
-            total.merge(task.result())
-
-    def close(self) -> None:
-        self._workers.shutdown(cancel_futures=True)
+    Quantised rows count as they will be served, like those of any moments computed later.
+    """
+    tasks = []
+    for name, total in sums.items():
+        rows, coding = stored[name], codings.get(name)
+        if parts := task_rows(len(rows), total.info.row_bytes):
+            for part in parts:
+                own = Accumulator(total.info), rows[part], coding
+                tasks.append((total, workers.submit(_added, *own)))
+        else:
+            _added(total, rows, coding)
+    yield
+    for total, task in tasks:  # In order, so that the result does not depend on timing.
+        total.merge(task.result())
 
 
 def new_sums(manifest: Manifest) -> Sums:

@@ -12,6 +12,9 @@ T = TypeVar("T")
 
 THREAD_PREFIX = "actfeed-"
 
+_TASK_BYTES = 1 << 20
+_TASKS = 8
+
 
 class Workers(ThreadPoolExecutor):
     """A pool that still works while Python exits, when an open writer has yet to commit.
@@ -70,3 +73,11 @@ def interrupt_deferred() -> Iterator[None]:
         interrupted = signal.signal(signal.SIGINT, default) is default
     if interrupted:
         raise KeyboardInterrupt
+
+
+def task_rows(rows: int, row_bytes: int) -> list[slice]:
+    """The rows of each task, or none if they are too few to be worth another thread."""
+    if not (count := min(_TASKS, rows, rows * row_bytes // _TASK_BYTES)):
+        return []
+    step = -(-rows // count)
+    return [slice(start, start + step) for start in range(0, rows, step)]
