@@ -62,6 +62,12 @@ def drop_page_cache(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def warm_free_memory(size: int) -> None:
+    """A virtual machine's idle memory is slow to touch, which favours whatever runs after a task
+    that has just freed some. This gives every side of a ratio that start."""
+    np.ones(size, np.uint8)
+
+
 def touch(batch: torch.Tensor) -> int:
     """Reads a byte of every page of a batch, as any use of it must. Returns its bytes."""
     batch.numpy().reshape(-1).view(np.uint8)[::4096].max()

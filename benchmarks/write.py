@@ -15,6 +15,7 @@ import actfeed
 from actfeed_storage.base.dtypes import Array
 from actfeed_storage.write.bulk import Job, write_job
 from actfeed_storage.write.rows import WriteOptions
+from benchmarks.harness import warm_free_memory
 from benchmarks.report import Result, at_least, show
 
 WIDTH = 768
@@ -60,6 +61,7 @@ def run(rows: int = 1_000_000, repeats: int = 5, folder: Path | None = None) -> 
             for way, taken in seconds.items():
                 target = Path(scratch, "run")
                 target.mkdir()
+                warm_free_memory(rows * WIDTH * 2)
                 start = time.perf_counter()
                 way(target / "rows", batches, rows)
                 taken.append(time.perf_counter() - start)
