@@ -107,9 +107,9 @@ INLINE WITH_AVX2 void expand_groups(const Coding *coding, const char *from, cons
 }
 
 static WITH_AVX2 void expand_with_avx2(const Coding *coding, const char *from, const char *later,
-                                       char *row, bool streaming){
-    FOR_CODING(coding, expand_groups, coding, from, later, row, streaming)}
-#define WITH_AVX512 __attribute__((target("avx512f")))
+                                       char *row, bool streaming) {
+    FOR_CODING(coding, expand_groups, coding, from, later, row, streaming);
+}
 
 INLINE WITH_AVX512 __m256i narrowed_16(__m512 values, ValueType type) {
     if (type == FLOAT16) return _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);

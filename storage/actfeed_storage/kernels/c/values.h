@@ -10,6 +10,7 @@
 #ifdef KERNELS_X86
 #include <immintrin.h>
 #define WITH_AVX2 __attribute__((target("avx2,fma,f16c")))
+#define WITH_AVX512 __attribute__((target("avx512f")))
 
 /* Every processor with the first two has F16C, for which older compilers cannot ask. */
 static inline bool has_avx2(void) {
