@@ -28,8 +28,11 @@ def start(open_feed, tmp_path):
     return made
 
 
-def test_a_plain_trainer_stops_with_the_remedy(start):
+@pytest.mark.parametrize("added", [False, True])
+def test_a_plain_trainer_stops_with_the_remedy(start, open_feed, added):
     trainer, sae = start(plain=True, max_steps=3)
+    if added:
+        trainer.train_dataset += open_feed(arrays=["x"], batch_size=200)
     with pytest.raises(ValueError, match="return the feed itself from get_train_dataloader"):
         trainer.train()
     assert sae.trained == []

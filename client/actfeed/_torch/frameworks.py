@@ -9,10 +9,10 @@ read here goes unrecognised, which `tests/frameworks` shows.
 import inspect
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch.utils.data import default_collate
+from torch.utils.data import ChainDataset, default_collate
 
 from actfeed_proto.errors import InvalidArgumentError
 
@@ -34,7 +34,7 @@ _first_epochs: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyD
 def require_batches_intact(feed: Any) -> None:
     """Refuse a loader that would stack the feed's batches, or split a rank's slice again."""
     prepared = _accelerate_loader()
-    if prepared is not None and any(_locals(_TRAINER)) and _holds(prepared, feed):
+    if prepared is not None and any(_locals(_TRAINER)) and _yields(_given(prepared), feed):
         raise InvalidArgumentError(
             "transformers.Trainer takes each of the feed's batches for one row, and splits them "
             "over the ranks again; return the feed itself from get_train_dataloader and "
@@ -45,9 +45,9 @@ def require_batches_intact(feed: Any) -> None:
             f"the feed already gives each of {feed.world_size} ranks its slice, and Accelerate "
             f"would split that again, so rows would be lost; {WITHOUT_PREPARE}"
         )
-    for fetcher in _locals(_FETCHER):
-        stacks = fetcher.get("auto_collation") and fetcher.get("collate_fn") is default_collate
-        if stacks and fetcher.get("dataset") is feed:
+    for fetcher in _objects(_FETCHER):
+        stacks = fetcher.auto_collation and fetcher.collate_fn is default_collate
+        if stacks and _yields(fetcher.dataset, feed):
             raise InvalidArgumentError(
                 "the DataLoader would stack the feed's batches as if each were one row; give it "
                 "batch_size=None, and give the size of a batch to the feed"
@@ -105,7 +105,7 @@ def reads_one_ahead(feed: Any) -> bool:
     if (prepared := _accelerate_loader()) is not None:
         # A stateful loader saves the feed's state before it reads ahead.
         plain = not getattr(prepared, "use_stateful_dataloader", False)
-        return plain and _holds(prepared, feed) and _accelerate_processes() == 1
+        return plain and _given(prepared) is feed and _accelerate_processes() == 1
     # Lightning reads ahead to find the end of a feed that has no length: a follower.
     return any(
         getattr(fetcher, "prefetch_batches", 0) == 1
@@ -121,7 +121,7 @@ def reads_far_ahead(feed: Any) -> bool:
     if (prepared := _accelerate_loader()) is None:
         return False
     stateful = getattr(prepared, "use_stateful_dataloader", False)
-    return _accelerate_processes() > 1 or not (stateful or _holds(prepared, feed))
+    return _accelerate_processes() > 1 or not (stateful or _given(prepared) is feed)
 
 
 def _replay_error(framework: str, remedy: str) -> InvalidArgumentError:
@@ -140,10 +140,18 @@ def _accelerate_processes() -> int:
     return int(sys.modules["accelerate"].PartialState().num_processes)
 
 
-def _holds(prepared: Any, feed: Any) -> bool:
-    """Without `dispatch_batches`, Accelerate puts a dataset of its own around the feed."""
+def _given(prepared: Any) -> Any:
+    """Without `dispatch_batches`, Accelerate puts a dataset of its own around the user's."""
     dataset = prepared.dataset
-    return (dataset.dataset if type(dataset).__module__ == _ACCELERATE else dataset) is feed
+    return dataset.dataset if type(dataset).__module__ == _ACCELERATE else dataset
+
+
+def _yields(dataset: Any, feed: Any) -> bool:
+    """Whether its elements are the feed's batches, as those of `feed + other` are too."""
+    # A chain may hold a generator of datasets, which a look would use up.
+    if type(dataset) is ChainDataset and isinstance(dataset.datasets, Sequence):
+        return any(_yields(each, feed) for each in dataset.datasets)
+    return dataset is feed
 
 
 def _objects(module: str) -> Iterator[Any]:

@@ -145,6 +145,20 @@ def test_a_loader_that_would_stack_batches_is_refused(open_feed, workers, method
     assert feed.step == 0
 
 
+@pytest.mark.parametrize(("workers", "method"), [(0, None), (1, "fork")])
+def test_feeds_added_together_keep_their_batches_or_are_refused(open_feed, workers, method):
+    def three():
+        return [open_feed(arrays="row_id", seed=seed) for seed in range(3)]
+
+    first, second, third = three()
+    chain = first + second + third
+    stacking = DataLoader(chain, num_workers=workers, multiprocessing_context=method)
+    with pytest.raises(ValueError, match="give it batch_size=None"):
+        next(iter(stacking))
+    expected = [batch.tolist() for feed in three() for batch in feed]
+    assert [batch.tolist() for batch in loader_of(chain, workers, method)] == expected
+
+
 def test_a_loader_may_batch_with_its_own_function_or_over_its_own_dataset(open_feed):
     plain = list(open_feed(arrays="row_id"))
     pairs = DataLoader(open_feed(arrays="row_id"), batch_size=2, collate_fn=torch.cat)
