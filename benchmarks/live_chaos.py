@@ -4,6 +4,7 @@ Every batch must have the bytes of the same step on a complete harvest.
 """
 
 import argparse
+import contextlib
 import hashlib
 import json
 import multiprocessing
@@ -120,6 +121,11 @@ def _killed(process: BaseProcess) -> None:
     process.join()
 
 
+def _kill_all() -> None:
+    for process in multiprocessing.active_children():
+        _killed(process)
+
+
 def _manifest(store: Path) -> Any:
     return open_store(store).manifest
 
@@ -214,8 +220,9 @@ def run(kills: int) -> list[Result]:
     _PROCESSES.set_forkserver_preload(
         ["transformers.models.gpt2.modeling_gpt2", "actfeed._harvest.api", "actfeed._torch.feed"]
     )
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.callback(_kill_all)  # After a failure, they would go on writing to the folder.
         _started(_harvest, folder / "whole", None, folder / "passes").join()
         keep = bytes_on_disk(folder / "whole") // 10
         with DaemonProcess(f"whole={folder / 'whole'}", f"live={folder / 'live'}") as daemon:
