@@ -4,7 +4,8 @@ import subprocess
 import sys
 
 _SERVING = ("resident", "network", "cold", "gil", "ranks", "opening", "following", "mixing")
-NAMES = (*_SERVING, "quantized", "write", "bucket", "commits", "filter", "harvest", "sparse_conv")
+_WRITING = ("write", "bucket", "commits", "harvest")
+NAMES = (*_SERVING, "weights", "quantized", "filter", *_WRITING, "sparse_conv")
 
 for name in sys.argv[1:] or NAMES:
     print(f"\n{name}", flush=True)

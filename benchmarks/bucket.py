@@ -14,7 +14,7 @@ import numpy as np
 
 from actfeed_storage.base.dtypes import Array
 from actfeed_storage.read.opening import open_store
-from benchmarks.harness import DATA, in_turns
+from benchmarks.harness import DATA, in_turns, warm_free_memory
 from benchmarks.report import Result, at_least, show
 from benchmarks.write import BATCH_ROWS, BATCHES, WIDTH, job, writer
 from tests.s3 import BUCKET, S3Server
@@ -48,6 +48,7 @@ def run(rows: int = 1_000_000, rounds: int = 3) -> list[Result]:
 
     def speed(way: Callable[[], None]) -> float:
         os.sync()
+        warm_free_memory(2 * rows * WIDTH * 2)
         start = time.perf_counter()
         way()
         seconds = time.perf_counter() - start

@@ -27,6 +27,7 @@ from benchmarks.harness import (
     in_turns,
     peak_resident,
     rate,
+    warm_free_memory,
 )
 from benchmarks.report import Result, at_least, at_most, show
 from tests.daemons import DaemonProcess, metric
@@ -45,6 +46,7 @@ def cold_store(width: int) -> Path:
 def cold_daemon(store: Path, memory: int = MEMORY) -> Iterator[DaemonProcess]:
     drop_page_cache(store)
     with DaemonProcess(f"s={store}", "--memory", memory) as daemon:
+        warm_free_memory(memory)
         yield daemon
 
 
@@ -80,7 +82,7 @@ def sequential_rate(store: Path, threads: int) -> float:
         return sum(readers.map(read, paths)) / (time.perf_counter() - started) / 1e9
 
 
-def _epoch(daemon: DaemonProcess, arrays: Any = "x", **options: Any) -> tuple[float, float]:
+def epoch(daemon: DaemonProcess, arrays: Any = "x", **options: Any) -> tuple[float, float]:
     """GB/s over one epoch, from its first request on, and the bytes read for each byte served."""
     with actfeed.Feed("s", server=daemon.address, arrays=arrays, **options) as feed:
         speed = rate(batch if arrays == "x" else batch["x"] for batch in feed)
@@ -93,7 +95,7 @@ def _width_results(width: int) -> Iterator[Result]:
 
     def shuffled() -> float:
         with cold_daemon(store) as daemon:
-            speed, amplification = _epoch(daemon)
+            speed, amplification = epoch(daemon)
             peaks.append(_over(name, daemon, MEMORY))
         amplifications.append(amplification)
         return speed
@@ -109,10 +111,10 @@ def _width_results(width: int) -> Iterator[Result]:
     mask = np.random.default_rng(0).random(STORE_BYTES // (2 * width)) < 0.99
     for label, options in (("99% subset", {"subset": mask}), ("token", {"arrays": ["x", "token"]})):
         with cold_daemon(store) as daemon:
-            speed, amplification = _epoch(daemon, **options)
+            speed, amplification = epoch(daemon, **options)
         yield at_most(f"{name}: read / served, {label}", amplification, 1.3, f"{speed:.2f} GB/s")
     with cold_daemon(store, MEMORY // 10) as daemon, warnings.catch_warnings(action="ignore"):
-        speed, amplification = _epoch(daemon)
+        speed, amplification = epoch(daemon)
         detail = f"{speed:.2f} GB/s, {amplification:.1f} bytes read for each served"
         yield _over(f"{name}, a tenth", daemon, MEMORY // 10, detail)
 
@@ -120,7 +122,7 @@ def _width_results(width: int) -> Iterator[Result]:
 def _stacked(width: int) -> Result:
     store = bench_store(STORE_BYTES // (24 * 2 * width), width, layers=24)
     with cold_daemon(store) as daemon, warnings.catch_warnings(action="ignore"):
-        speed, amplification = _epoch(daemon, {"x": [f"x{layer}" for layer in range(24)]})
+        speed, amplification = epoch(daemon, {"x": [f"x{layer}" for layer in range(24)]})
         detail = f"{speed:.2f} GB/s, {amplification:.1f} bytes read for each served"
         result = _over(f"d={width}, 24 stacked layers", daemon, MEMORY, detail)
     shutil.rmtree(store)  # Nothing else reads it, and it takes 10 GiB.
@@ -149,7 +151,7 @@ def _huge_store() -> Iterator[Result]:
 def _sweep(store: Path) -> Result:
     """Four jobs, each a quarter of a window behind the last, against one."""
     with cold_daemon(store) as daemon:
-        _epoch(daemon)
+        epoch(daemon)
         alone = _bytes_read(daemon)
     with cold_daemon(store) as daemon, contextlib.ExitStack() as stack:
         feeds = [stack.enter_context(actfeed.Feed("s", server=daemon.address)) for _ in range(4)]

@@ -89,6 +89,8 @@ def resident() -> Iterator[Result]:
             bits: stack.enter_context(DaemonProcess(f"s={path}", "--memory", 8 * GIB))
             for bits, path in stores.items()
         }
+        for daemon in daemons.values():  # An epoch brings the store into memory.
+            _first_epoch(functools.partial(contextlib.nullcontext, daemon))
         measures = {bits: steady_rate(daemon.address, stack) for bits, daemon in daemons.items()}
         yield _compared("resident, shared memory", in_turns(measures, 9), 0.95)
 

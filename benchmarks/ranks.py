@@ -16,8 +16,8 @@ import psutil
 
 import actfeed
 from actfeed_storage.read.opening import open_store
-from benchmarks.cold import MEMORY, cold_store
-from benchmarks.harness import BATCH, DATA, drop_page_cache, in_turns, spelled_ids
+from benchmarks.cold import MEMORY, cold_daemon, cold_store
+from benchmarks.harness import BATCH, DATA, in_turns, spelled_ids
 from benchmarks.report import Result, at_most, show
 from tests.daemons import DaemonProcess, metric
 
@@ -52,8 +52,7 @@ def _open_ranks(stack: contextlib.ExitStack, address: str, ranks: int, **options
 
 def _epoch(store: Path, ranks: int) -> Cost:
     """A cold epoch, with the ranks in step, from the opening of their feeds on."""
-    drop_page_cache(store)
-    with DaemonProcess(f"s={store}", "--memory", MEMORY) as daemon, contextlib.ExitStack() as stack:
+    with cold_daemon(store) as daemon, contextlib.ExitStack() as stack:
         process, began, threads = psutil.Process(daemon.process.pid), _cpu(daemon), 0
         feeds = _open_ranks(stack, daemon.address, ranks, arrays="x", drop_last=True)
         for step, batches in enumerate(zip(*feeds, strict=True)):

@@ -34,6 +34,7 @@ _WIDE = 4096
 _MEMORY, _SHARED_MEMORY = 8 * GIB, 16 * GIB  # Enough that each open feed gets a full-sized ring.
 _SECONDS, _ROUNDS = 1.5, 5
 _CLIENTS = 16
+_WARMING_ROUNDS = 12  # Their rings are gigabytes, each page of which must be touched once first.
 
 
 def steady_rate(address: str, stack: contextlib.ExitStack, **options: Any) -> Callable[[], float]:
@@ -160,10 +161,10 @@ def run() -> list[Result]:
     # Each client's ring comes out of the budget, so many clients need a larger one.
     shared = DaemonProcess(f"s={store}", "--memory", _SHARED_MEMORY)
     with shared, _clients(shared.address) as pipes:
-        _total_rate(pipes)
-        _total_rate(pipes)
+        for _ in range(_WARMING_ROUNDS):
+            _total_rate(pipes)
         turns = {"one": lambda: _total_rate(pipes[:1]), "all": lambda: _total_rate(pipes)}
-        totals = in_turns(turns, 3)
+        totals = in_turns(turns, _ROUNDS)
     ratios = [
         ("gRPC / a bare grpcio stream", rates["grpc"], rates["bare"], 0.85),
         ("gRPC / that stream with our HTTP/2 settings", rates["grpc"], rates["tuned"], 0.85),
