@@ -1,8 +1,8 @@
 """Many clients stream from one capped daemon while they stall, freeze, die and reconnect.
 
 Every row is checked against its id, and the ids against the order in a client's first batch and
-every 64th. The daemon must stay within `--memory` + 200 MB, and afterwards be back at the threads,
-descriptors and memory that it started with. Linux only.
+every 64th. The daemon must stay within `--memory` + 200 MB, and afterwards be back at the threads
+and descriptors that it started with, and at its memory after a first, short round. Linux only.
 """
 
 import argparse
@@ -40,7 +40,7 @@ from tests.support import rows_for, write_store
 WIDTH = 256
 _PIECE_ROWS = 1 << 16
 _OVERHEAD = 200_000_000
-_FREE_HEAP = 32 << 20  # What the daemon tells glibc that it may keep.
+_GROWTH = 8 << 20  # A longer round has a higher peak, which leaves more pages partly used.
 _STACK_BYTES = 256 << 10
 _LONE_CLIENTS, _RUN_RANKS = 32, 32
 _ORDER_CHECK_STEPS = 64  # Each check is a call, and a loaded daemon accepts only tens a second.
@@ -48,6 +48,7 @@ _FAULTS = ("stall", "freeze", "kill", "reopen")
 _PAUSES = (1, 1, 5, 15, 75)  # The last two outlast an idle feed's lease, and gRPC's keepalive.
 _SETTLE_SECONDS = 120  # gRPC ends a spare thread only after it has been idle for 20 s.
 _RELEASE_SECONDS = 5  # An idle daemon has given its free memory back by then.
+_READ_AHEAD_SECONDS = 3  # Closing a feed sooner would leave more chunks that were never read.
 _context = multiprocessing.get_context("forkserver")
 
 
@@ -229,12 +230,12 @@ class Level:
             return at_most(f"{name} left over", extra, 0, f"{then.total()} at the start{kinds}")
 
         grown, sizes = self.memory - start.memory, map(format_size, (start.memory, self.memory))
-        detail = "{} at the start and {} now, without cached chunks".format(*sizes)
+        detail = "{} after the first round and {} now, without cached chunks".format(*sizes)
         return [
             left("threads", self.threads, start.threads),
             left("descriptors", self.descriptors, start.descriptors),
             at_most("bytes of the budget still held", self.held, 0, "reserved and staged"),
-            at_most("memory left over, MiB", grown / 2**20, _FREE_HEAP / 2**20, detail),
+            at_most("growth of memory, MiB", grown / 2**20, _GROWTH / 2**20, detail),
         ]
 
 
@@ -277,6 +278,20 @@ def _refill_cache(daemon: DaemonProcess) -> None:
     with actfeed.Feed("acts", server=daemon.address, arrays="x", shuffle=window) as feed:
         for _ in feed:
             pass
+        time.sleep(_READ_AHEAD_SECONDS)
+
+
+def _idle_memory(daemon: DaemonProcess) -> int:
+    _refill_cache(daemon)
+    time.sleep(_RELEASE_SECONDS)
+    return Level.of(daemon).memory
+
+
+def _round(plan: Plan, daemon: DaemonProcess) -> Crowd:
+    with contextlib.closing(Crowd(plan, daemon.address)) as crowd:
+        crowd.torment()
+        crowd.dismiss()
+    return crowd
 
 
 def _settled(daemon: DaemonProcess, start: Level) -> list[Result]:
@@ -296,18 +311,17 @@ def run(plan: Plan) -> list[Result]:
         for mode in "x" + "a" * (pieces - 1):
             write_store(store, _PIECE_ROWS, WIDTH, mode=mode, chunk_rows=64, shard_rows=1 << 16)
         with _capped_daemon(store, plan) as (daemon, cap):
-            start = Level.of(daemon)
-            # What the first call takes for good, such as gRPC's own tables, is no leak.
-            _refill_cache(daemon)
-            time.sleep(_RELEASE_SECONDS)
-            start = dataclasses.replace(start, memory=Level.of(daemon).memory)
-            with contextlib.closing(Crowd(plan, daemon.address)) as crowd:
-                crowd.torment()
-                crowd.dismiss()
+            start, fresh = Level.of(daemon), _idle_memory(daemon)
+            # A first crowd leaves pages that are mostly free, which Python's and glibc's allocators
+            # cannot give back. Later crowds use them again, so only growth from then on is a leak.
+            first = _round(dataclasses.replace(plan, minutes=plan.minutes / 10), daemon)
+            start = dataclasses.replace(start, memory=_idle_memory(daemon))
+            crowd = _round(plan, daemon)
             log = store.with_name("log").read_text().splitlines()
             errors = [line for line in log if not re.search('"level": "(info|warning)"', line)]
             steps = list(crowd.board.steps)
-            failed, events = crowd.failures.total(), crowd.failures + crowd.faults
+            failures = first.failures + crowd.failures
+            failed, events = failures.total(), failures + crowd.faults
             faults = ", ".join(f"{count} {event}" for event, count in events.items())
             results = [
                 at_most("clients with a wrong row, an error or a hang", failed, 0, faults),
@@ -319,6 +333,8 @@ def run(plan: Plan) -> list[Result]:
             peak = _status(daemon.process.pid, "VmHWM")
             over, detail = (peak - plan.memory) / 1e6, f"peak {format_size(peak)}, under {cap}"
             results.append(at_most("resident over --memory, MB", over, _OVERHEAD / 1e6, detail))
+            kept, detail = (start.memory - fresh) / 2**20, f"{format_size(fresh)} before it"
+            results.append(Result("memory kept after the first round, MiB", kept, "", None, detail))
             _refill_cache(daemon)
             return results + _settled(daemon, start)
 
@@ -337,4 +353,4 @@ if __name__ == "__main__":
     )
     outcome = run(Plan(**vars(parser.parse_args())))
     show(outcome)
-    raise SystemExit(not all(result.met for result in outcome))
+    raise SystemExit(any(result.met is not None and not result.met for result in outcome))
