@@ -67,8 +67,9 @@ def metric(daemon, name, **labels):
 
 
 def eventually(condition, seconds=20, pause=0.02):
-    """Wait for something that another thread or process does in its own time."""
+    """Wait for something that another thread or process does in its own time, and return it."""
     deadline = time.monotonic() + seconds
-    while not condition():
+    while not (found := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(pause)
+    return found

@@ -55,11 +55,16 @@ def query(busy, tmp_path_factory):
     flags = [f"--config.file={config}", f"--web.listen-address={address}", "--log.level=error"]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def ask(expression):
-        next(steps)
-        form = urllib.parse.urlencode({"query": expression})
+    def evaluate(expression, **options):
+        form = urllib.parse.urlencode({"query": expression, **options})
         with opener.open(f"http://{address}/api/v1/query?{form}") as response:
             return json.load(response)["data"]["result"]
+
+    def ask(expression):
+        """As of a scrape that worked: a busy machine times some out, which hides every series."""
+        next(steps)
+        (scraped,) = eventually(lambda: evaluate("timestamp(up) and up == 1"), 60)
+        return evaluate(expression, time=scraped["value"][1])
 
     def has_rates():
         with contextlib.suppress(OSError):
@@ -115,8 +120,7 @@ def test_the_alerts_match_the_series_of_a_real_daemon(query):
 
 
 def test_a_real_missing_chunk_fires_its_alert_and_no_other(query):
-    eventually(lambda: query("ALERTS"))
-    firing = [found["metric"] for found in query('ALERTS{alertstate="firing"}')]
+    firing = [each["metric"] for each in eventually(lambda: query('ALERTS{alertstate="firing"}'))]
     assert [(a["alertname"], a["store"]) for a in firing] == [("ActfeedChecksumFailure", "damaged")]
 
 
