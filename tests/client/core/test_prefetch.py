@@ -145,6 +145,6 @@ def test_daemons_given_up_on_while_nobody_waited_are_tried_again(scripted):
 
 def test_daemons_given_up_on_while_the_trainer_waits_are_an_error(scripted):
     prefetcher, stream, _, _ = scripted
-    stream.actions.put(lambda: eventually(stream.caller.clock) or fail())
+    stream.actions.put(lambda: eventually(stream.caller.clock) and fail())
     with pytest.raises(UnavailableError):
         prefetcher.get()

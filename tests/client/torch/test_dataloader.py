@@ -21,7 +21,7 @@ def loader_of(dataset, workers=2, method="fork", **options):
 def assert_refused(loader, message):
     """Runs to the end: workers that are left to the garbage collector take seconds to stop."""
     batches = iter(loader)
-    for _ in range(loader.num_workers):
+    for _ in range(max(1, loader.num_workers)):
         with pytest.raises(ValueError, match=message):
             next(batches)
     assert list(batches) == []
@@ -153,8 +153,7 @@ def test_feeds_added_together_keep_their_batches_or_are_refused(open_feed, worke
     first, second, third = three()
     chain = first + second + third
     stacking = DataLoader(chain, num_workers=workers, multiprocessing_context=method)
-    with pytest.raises(ValueError, match="give it batch_size=None"):
-        next(iter(stacking))
+    assert_refused(stacking, "give it batch_size=None")
     expected = [batch.tolist() for feed in three() for batch in feed]
     assert [batch.tolist() for batch in loader_of(chain, workers, method)] == expected
 
