@@ -15,8 +15,8 @@ from typing import Any
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import actfeed
-from benchmarks.cold import cold_daemon, cold_store
-from benchmarks.harness import DATA, GIB, in_turns, random_rows, rate
+from benchmarks.cold import cold_daemon, cold_store, epoch
+from benchmarks.harness import DATA, GIB, in_turns, random_rows
 from benchmarks.harvest import BATCH_SIZE, CONTEXT, LAYER, MODEL
 from benchmarks.report import Result, at_least, at_most, show
 from tests.daemons import DaemonProcess
@@ -29,15 +29,12 @@ _SPAN_ROWS, _SPANS = 1 << 17, 8
 def _outrun(width: int) -> Result:
     store = cold_store(width)
 
-    def epoch(**options: Any) -> float:
-        with (
-            cold_daemon(store) as daemon,
-            actfeed.Feed("s", server=daemon.address, arrays="x", **options) as feed,
-        ):
-            return rate(feed)
+    def speed(**options: Any) -> float:
+        with cold_daemon(store) as daemon:
+            return epoch(daemon, **options)[0]
 
-    follower = functools.partial(epoch, follow=True, span_rows=GIB // width + 1000)
-    rates = in_turns({"plain": epoch, "follower": follower}, 3)
+    follower = functools.partial(speed, follow=True, span_rows=GIB // width + 1000)
+    rates = in_turns({"plain": speed, "follower": follower}, 3)
     ratio = rates["follower"].median / rates["plain"].median
     detail = f"{rates['follower']} / {rates['plain']} GB/s, cold, in spans of 2 GiB"
     return at_least(f"d={width}: a follower / a plain feed", ratio, 0.85, detail)

@@ -16,7 +16,7 @@ import numpy as np
 
 import actfeed
 from actfeed_storage.read.opening import open_store
-from benchmarks.cold import STORE_BYTES, cold_daemon
+from benchmarks.cold import STORE_BYTES, cold_daemon, epoch
 from benchmarks.harness import DATA, GIB, Samples, bench_store, in_turns, rate
 from benchmarks.long_link import NoLinkError, long_link
 from benchmarks.report import Result, at_least, at_most, show
@@ -90,14 +90,14 @@ def resident() -> Iterator[Result]:
             for bits, path in stores.items()
         }
         for daemon in daemons.values():  # An epoch brings the store into memory.
-            _first_epoch(functools.partial(contextlib.nullcontext, daemon))
+            epoch(daemon)
         measures = {bits: steady_rate(daemon.address, stack) for bits, daemon in daemons.items()}
         yield _compared("resident, shared memory", in_turns(measures, 9), 0.95)
 
 
 def _first_epoch(start: Callable[[], contextlib.AbstractContextManager[DaemonProcess]]) -> float:
-    with start() as daemon, actfeed.Feed("s", server=daemon.address) as feed:
-        return rate(feed)
+    with start() as daemon:
+        return epoch(daemon)[0]
 
 
 def cold() -> Iterator[Result]:
@@ -121,11 +121,11 @@ def storage() -> Iterator[Result]:
 def _over_tcp(address: str) -> dict[str, list[float]]:
     """Runs at the client's end of the link. Only one feed at a time is open to use it."""
 
-    def epoch(name: str) -> float:
+    def speed(name: str) -> float:
         with actfeed.Feed(name, server=address, transport="tcp") as feed:
             return rate(feed)
 
-    taken = in_turns({bits: functools.partial(epoch, f"s{bits}") for bits in ("16", "8")}, 3)
+    taken = in_turns({bits: functools.partial(speed, f"s{bits}") for bits in ("16", "8")}, 3)
     return {bits: samples.values for bits, samples in taken.items()}
 
 
